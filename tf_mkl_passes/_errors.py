@@ -1,0 +1,35 @@
+"""What the package raises and warns."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class Error(ValueError):
+    """A model, config or argument cannot be used. The message is one line that says why."""
+
+
+class FallbackWarning(UserWarning):
+    """Something runs on a slower path than was asked for."""
+
+
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=3)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of an error message, suggesting what may have been meant."""
+    by_lower_case = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=cutoff)
+    return f"; did you mean {by_lower_case[close[0]]!r}?" if close else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    lines = str(getattr(error, "message", error)).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""The C++ op library and its loader. Private."""

@@ -1,0 +1,104 @@
+// What the convolution algorithms share. A dense layer is a 1x1 convolution.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <optional>
+
+#include "runtime/buffers.h"
+#include "runtime/layout.h"
+#include "simd/simd.h"
+
+namespace mkl {
+
+struct ConvShape {
+  int64_t batch;
+  Axis y, x;
+  int64_t in_channels, out_channels, groups;
+
+  Dims input() const { return {batch, y.in, x.in, in_channels}; }
+  Dims output() const { return {batch, y.out, x.out, out_channels}; }
+  int64_t pixels() const { return batch * y.out * x.out; }
+  // The length of each dot product.
+  int64_t depth() const { return y.window * x.window * (in_channels / groups); }
+};
+
+// A [depth, columns] matrix, stored that way or transposed, times an optional scale a column.
+struct Matrix {
+  const float* data;
+  int64_t depth, columns, depth_stride, column_stride;
+  const float* scale = nullptr;
+
+  // Copies `count` values of row `k`, from column `first` on.
+  void Read(int64_t k, int64_t first, int64_t count, float* out) const;
+  // Writes the panel that starts at column `first`, as Simd::product reads it.
+  void PackPanel(int64_t first, float* panel) const;
+  Storage Dense() const;
+};
+
+inline int64_t PanelWidth() { return 2 * simd().width; }
+
+// A kernel's weights in the forms that its algorithms want, each packed once.
+//
+// The cache holds a reference to the weight tensor. TensorFlow then gives a variable a new buffer
+// when it is updated, so the same address means the same values.
+class WeightCache {
+ public:
+  // A number that the algorithm chooses, and oneDNN's layout where that applies.
+  using Form = std::pair<int, Desc>;
+  enum { kOneDnn, kPanels, kDense, kFirstWinograd };
+
+  // Only constants and resource variables are `stable`; anything else is packed on each call.
+  explicit WeightCache(bool stable) : stable_(stable) {}
+  bool stable() const { return stable_; }
+  Storage Get(const Tensor& source, const Matrix& matrix, const Form& form,
+              const std::function<Storage()>& pack) const;
+
+ private:
+  const bool stable_;
+  mutable std::mutex mutex_;
+  mutable Tensor source_;
+  mutable std::vector<float> scale_;
+  mutable std::vector<std::pair<Form, Storage>> forms_;
+};
+
+struct Weights {
+  Tensor source;
+  Matrix matrix;  // depth runs over the window's rows, its columns, then input channels
+  const WeightCache& cache;
+
+  Storage Packed(const WeightCache::Form& form, const std::function<Storage()>& pack) const {
+    return cache.Get(source, matrix, form, pack);
+  }
+};
+
+// These work on NHWC, and on shapes that are not empty.
+void DirectConv(const ConvShape&, const float* in, const Weights&, const Epilogue&, float* out);
+void DepthwiseConv(const ConvShape&, const float* in, const Weights&, const Epilogue&, float* out);
+// The index in Simd::winograd of the fastest tiling, if one beats the direct algorithm or
+// `regardless` is set.
+std::optional<int> ChooseWinograd(const ConvShape&, bool regardless);
+// Returns false if it met a NaN or Inf, which Winograd would spread across a tile.
+bool WinogradConv(int tiling, const ConvShape&, const float* in, const Weights&, const Epilogue&,
+                  float* out);
+
+// oneDNN's convolution, with its primitives for the shapes seen last.
+class OneDnnConv {
+ public:
+  OneDnnConv(bool channel_blocked, Activation activation)
+      : channel_blocked_(channel_blocked), activation_(activation) {}
+  // The result has shape `dims`, and may be blocked if that was asked for.
+  Operand Run(const ConvShape&, const Operand& in, const Weights&, const float* bias,
+              const Operand* addend, const Dims& dims) const;
+
+ private:
+  struct Plan;
+  std::shared_ptr<const Plan> PlanFor(const ConvShape&, bool bias, bool sum) const;
+
+  const bool channel_blocked_;
+  const Activation activation_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::shared_ptr<const Plan>> plans_;  // most recent last
+};
+
+}  // namespace mkl

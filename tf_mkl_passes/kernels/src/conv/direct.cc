@@ -1,0 +1,122 @@
+// Convolution as a matrix product that reads its rows straight from the image.
+#include <algorithm>
+
+#include "conv/conv.h"
+#include "runtime/team.h"
+
+namespace mkl {
+namespace {
+
+constexpr int64_t kMostBlockRows = 24 * kTileRows;
+
+// The extent along one axis that the windows cover, padding included.
+int64_t Covered(const Axis& a) { return (a.out - 1) * a.stride + (a.window - 1) * a.dilation + 1; }
+
+Tensor Padded(const ConvShape& s, const float* in) {
+  const int64_t height = Covered(s.y), width = Covered(s.x), c = s.in_channels;
+  const Tensor padded = Tensor::Floats({s.batch, height, width, c});
+  const int64_t left = std::min(s.x.before, width), kept = std::min(s.x.in, width - left);
+  ParallelRanges(s.batch * height, width * c, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const int64_t y = row % height - s.y.before;
+      float* out = padded.data() + row * width * c;
+      float* const row_end = out + width * c;
+      if (y >= 0 && y < s.y.in) {
+        out = std::fill_n(out, left * c, 0.f);
+        out = std::copy_n(in + (row / height * s.y.in + y) * s.x.in * c, kept * c, out);
+      }
+      std::fill(out, row_end, 0.f);
+    }
+  });
+  return padded;
+}
+
+// How the output is cut into tasks. A task's input rows should stay in L2 while its panels pass.
+struct Blocks {
+  int64_t rows, columns;
+
+  Blocks(int64_t pixels, int64_t depth, int64_t panels) {
+    constexpr int64_t kInputFloats = 48 << 10, kWorthATask = 1 << 17;
+    const int64_t work = pixels * depth * panels * PanelWidth();
+    const int64_t wanted = std::clamp<int64_t>(work / kWorthATask, 1, Threads() == 1 ? 1 : 6 * Threads());
+    // Threads that split the columns each read all of the input, and those that split the rows
+    // each read all of the weights, so split along whichever is larger.
+    if (pixels > panels * PanelWidth()) {
+      const int64_t height = std::clamp<int64_t>(kInputFloats / depth, 4 * kTileRows, 8 * kTileRows);
+      rows = std::max(DivUp(pixels, height), std::min(wanted, DivUp(pixels, 4 * kTileRows)));
+    } else {
+      rows = DivUp(pixels, kMostBlockRows);
+    }
+    columns = std::min(panels, DivUp(wanted, rows));
+  }
+};
+
+}  // namespace
+
+void DirectConv(const ConvShape& s, const float* in, const Weights& weights,
+                const Epilogue& epilogue, float* out) {
+  const int64_t width = PanelWidth(), panels = DivUp(s.out_channels, width), depth = s.depth();
+  const Storage packed = weights.Packed({WeightCache::kPanels, {}}, [&] {
+    Storage storage = NewStorage(panels * depth * width);
+    ParallelFor(panels, [&](int64_t i) {
+      weights.matrix.PackPanel(i * width, storage.get() + i * depth * width);
+    });
+    return storage;
+  });
+
+  int64_t image_h = s.y.in, image_w = s.x.in;
+  Tensor padded;
+  if (s.y.before || s.x.before || Covered(s.y) > s.y.in || Covered(s.x) > s.x.in) {
+    padded = Padded(s, in);
+    in = padded.data();
+    image_h = Covered(s.y);
+    image_w = Covered(s.x);
+  }
+  // Without dilation, a row of the window is one run of memory.
+  const int64_t c = s.in_channels, run = s.x.dilation == 1 ? s.x.window : 1;
+  Dims taps;
+  for (int64_t y = 0; y < s.y.window; ++y) {
+    for (int64_t x = 0; x < s.x.window; x += run) {
+      taps.push_back((y * s.y.dilation * image_w + x * s.x.dilation) * c);
+    }
+  }
+
+  const int64_t pixels = s.pixels(), tiles = DivUp(pixels, kTileRows);
+  const Blocks blocks(pixels, depth, panels);
+  const bool rows_outermost = pixels > s.out_channels;
+  ParallelFor(blocks.rows * blocks.columns, [&](int64_t task) {
+    const int64_t i = rows_outermost ? task / blocks.columns : task % blocks.rows;
+    const int64_t j = rows_outermost ? task % blocks.columns : task / blocks.rows;
+    const int64_t row = tiles * i / blocks.rows * kTileRows;
+    const int64_t rows = std::min(pixels, tiles * (i + 1) / blocks.rows * kTileRows) - row;
+    const int64_t column = panels * j / blocks.columns * width;
+    const int64_t end = std::min(s.out_channels, panels * (j + 1) / blocks.columns * width);
+    int64_t offsets[kMostBlockRows];
+    int64_t x = row % s.x.out, y = row / s.x.out % s.y.out, image = row / s.x.out / s.y.out;
+    for (int64_t r = 0; r < rows; ++r) {
+      offsets[r] = ((image * image_h + y * s.y.stride) * image_w + x * s.x.stride) * c;
+      if (++x < s.x.out) continue;
+      x = 0;
+      if (++y == s.y.out) y = 0, ++image;
+    }
+    const int64_t start = row * s.out_channels + column;
+    simd().product({in, offsets, rows, taps.data(), static_cast<int64_t>(taps.size()), run * c,
+                    packed.get() + column * depth, end - column, out + start, s.out_channels,
+                    epilogue.At(start, column)});
+  });
+}
+
+void DepthwiseConv(const ConvShape& s, const float* in, const Weights& weights,
+                   const Epilogue& epilogue, float* out) {
+  const Storage dense =
+      weights.Packed({WeightCache::kDense, {}}, [&] { return weights.matrix.Dense(); });
+  const int64_t row_size = s.x.out * s.out_channels, image_size = s.y.in * s.x.in * s.in_channels;
+  ParallelRanges(s.batch * s.y.out, row_size * 4, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      simd().depthwise({in + row / s.y.out * image_size, s.y, s.x, s.in_channels, row % s.y.out,
+                        dense.get(), out + row * row_size, epilogue.At(row * row_size, 0)});
+    }
+  });
+}
+
+}  // namespace mkl

@@ -1,0 +1,47 @@
+// Element-wise work on operands of either layout, shared by several ops.
+#pragma once
+
+#include "runtime/layout.h"
+#include "simd/simd.h"
+
+namespace mkl {
+
+// The tail that several ops end in: activation(x * Scale + Bias + Add). The attribute `fused_ops`
+// says which of the three the `args` inputs are, in that order.
+class Fusion {
+ public:
+  struct Args {
+    Tensor scale, bias;
+    Operand addend;
+  };
+
+  // Appends the attributes that describe a fusion. The op declares "args: num_args * T".
+  static OpDefinition Declare(OpDefinition definition);
+
+  Fusion(const Attributes& attributes, bool may_add);
+  Activation activation() const { return activation_; }
+  bool empty() const { return count_ == 0 && activation_.kind == Activation::kNone; }
+  int count() const { return count_; }
+
+  // Reads the inputs from `first` on. The scale and the bias must each hold `channels` values.
+  Args Read(const Call& call, bool layout_dependent, int first, int64_t channels) const;
+
+ private:
+  bool scale_ = false, bias_ = false, add_ = false;
+  int count_ = 0;
+  Activation activation_;
+};
+
+inline int64_t Channels(const Dims& dims) { return dims.empty() ? 1 : dims.back(); }
+
+// out = activation(in * scale + bias) along the last axis. `out` may be `in`.
+void Affine(const Operand& in, const float* scale, const float* bias, Activation activation,
+            const Operand& out);
+
+// Brings the inputs of a binary op to layouts that it can work on. Doing so again changes nothing.
+void Reconcile(Operand& x, Operand& y);
+
+// With NumPy's broadcasting.
+Operand Combine(BinaryKind kind, Operand x, Operand y);
+
+}  // namespace mkl

@@ -1,0 +1,73 @@
+// Owning wrappers over the handles of TensorFlow's C API.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "tensorflow/c/tf_status.h"
+#include "tensorflow/c/tf_tensor.h"
+
+namespace mkl {
+
+using Dims = std::vector<int64_t>;
+
+// Reaches the user as InvalidArgumentError.
+struct BadInput : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// `message` is evaluated only on failure.
+#define MKL_REQUIRE(condition, message)               \
+  do {                                                \
+    if (!(condition)) throw ::mkl::BadInput(message); \
+  } while (false)
+
+std::string Show(const Dims& dims);
+
+// The number of elements. Throws on a negative size, or on a count that could overflow an index.
+int64_t Count(const Dims& dims);
+
+inline int64_t DivUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t RoundUp(int64_t a, int64_t b) { return DivUp(a, b) * b; }
+
+class Status {
+ public:
+  TF_Status* get() const { return status_.get(); }
+  bool ok() const { return TF_GetCode(get()) == TF_OK; }
+  void Check() const { MKL_REQUIRE(ok(), TF_Message(get())); }
+
+ private:
+  std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)> status_{TF_NewStatus(), TF_DeleteStatus};
+};
+
+// A shared reference to a tensor. While one exists, TensorFlow does not reuse the buffer.
+class Tensor {
+ public:
+  Tensor() = default;
+  explicit Tensor(TF_Tensor* owned);
+
+  // Uninitialised float32 storage.
+  static Tensor Floats(const Dims& dims);
+  static Tensor Zeros(const Dims& dims);
+  static Tensor Bytes(const void* data, size_t size);
+
+  explicit operator bool() const { return handle_ != nullptr; }
+  TF_Tensor* get() const { return handle_.get(); }
+  const Dims& dims() const { return dims_; }
+  int64_t size() const { return TF_TensorElementCount(get()); }
+
+  template <typename T = float>
+  T* data() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  std::shared_ptr<TF_Tensor> handle_;
+  Dims dims_;
+  void* data_ = nullptr;
+};
+
+}  // namespace mkl

@@ -1,0 +1,81 @@
+// Activations, to a relative error of about 1e-6. A NaN passes through each.
+#pragma once
+
+// e^x = power * (1 + rest), for x from -87 to 88.
+struct Exponential {
+  Vec power, rest;
+  MKL_INLINE explicit Exponential(Vec x) {
+    constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+    const Vec shifted = x * 1.44269504f + kRounder;
+    const Vec n = shifted - kRounder;
+    const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
+    power = (Vec)(((IntVec)shifted + 127) << 23);
+    rest = r * (1.f + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+  }
+};
+
+// Saturates near 1e-38 and 1e38.
+MKL_INLINE Vec Exp(Vec x) {
+  const Exponential e(Clamp(x, -87.f, 88.f));
+  return e.power * e.rest + e.power;
+}
+
+MKL_INLINE Vec ExpOrZero(Vec x) { return x < -87.f ? Vec{} : Exp(x); }
+
+MKL_INLINE Vec ExpMinusOne(Vec x) {
+  const Exponential e(Clamp(x, -20.f, 20.f));
+  return e.power * e.rest + (e.power - 1.f);
+}
+
+MKL_INLINE Vec Sigmoid(Vec x) { return 1.f / (1.f + Exp(-x)); }
+
+// The normal distribution function. The polynomial is a least-squares fit of
+// erfc(z) * e^(z * z) / t for z from 0 to 10.
+MKL_INLINE Vec Phi(Vec x) {
+  const Vec z = (x < 0.f ? -x : x) * 0.707106781f;
+  const Vec t = 1.f / (1.f + 0.4f * z);
+  constexpr float kFit[] = {0.0460432605f, -0.272060903f, 0.462741872f, -0.157388017f,
+                            0.285567305f, 0.180430251f, 0.22917607f, 0.225488413f};
+  Vec fit = Splat(kFit[0]);
+  MKL_UNROLL
+  for (unsigned i = 1; i < sizeof kFit / sizeof *kFit; ++i) fit = fit * t + kFit[i];
+  const Vec tail = 0.5f * t * fit * ExpOrZero(-z * z);
+  return x < 0.f ? tail : 1.f - tail;
+}
+
+// Calls body(f), where f applies the activation to a vector.
+template <typename Body>
+MKL_INLINE void WithActivation(Activation activation, const Body& body) {
+  const float slope = activation.alpha;
+  switch (activation.kind) {
+    case Activation::kNone:
+      return body([](Vec x) MKL_LAMBDA { return x; });
+    case Activation::kRelu:
+      return body([](Vec x) MKL_LAMBDA { return AtLeast(x, Vec{}); });
+    case Activation::kRelu6:
+      return body([](Vec x) MKL_LAMBDA { return Clamp(x, 0.f, 6.f); });
+    case Activation::kLeakyRelu:
+      return body([=](Vec x) MKL_LAMBDA { return x > 0.f ? x : x * slope; });
+    case Activation::kElu:
+      return body([](Vec x) MKL_LAMBDA { return x < 0.f ? ExpMinusOne(x) : x; });
+    case Activation::kTanh:
+      return body([](Vec x) MKL_LAMBDA {
+        const Vec e = ExpMinusOne(x + x);
+        return e / (e + 2.f);
+      });
+    case Activation::kSigmoid:
+      return body([](Vec x) MKL_LAMBDA { return Sigmoid(x); });
+    case Activation::kSwish:
+      return body([](Vec x) MKL_LAMBDA { return x * Sigmoid(x); });
+    case Activation::kHardSwish:
+      return body([](Vec x) MKL_LAMBDA { return x * (Clamp(x + 3.f, 0.f, 6.f) * (1.f / 6)); });
+    case Activation::kHardSigmoid:
+      return body([](Vec x) MKL_LAMBDA { return Clamp(x + 3.f, 0.f, 6.f) * (1.f / 6); });
+    case Activation::kGeluErf:
+      return body([](Vec x) MKL_LAMBDA { return x * Phi(x); });
+    case Activation::kGeluTanh:
+      return body([](Vec x) MKL_LAMBDA {
+        return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+      });
+  }
+}

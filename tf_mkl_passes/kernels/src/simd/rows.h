@@ -1,0 +1,126 @@
+// Element-wise and row-wise loops.
+#pragma once
+
+void Affine(const AffineRows& given) {
+  AffineRows a = given;
+  if (!a.scale && !a.bias && a.in_stride == a.columns && a.out_stride == a.columns) {
+    a.columns *= a.rows;
+    a.rows = 1;
+  }
+  WithActivation(a.activation, [a](auto activate) {
+    for (int64_t row = 0; row < a.rows; ++row) {
+      const float* in = a.in + row * a.in_stride;
+      float* out = a.out + row * a.out_stride;
+      EachVector(0, a.columns, [&](int64_t c, auto lanes) MKL_LAMBDA {
+        Vec v = Load(in + c, lanes);
+        if (a.scale) v *= Load(a.scale + c, lanes);
+        if (a.bias) v += Load(a.bias + c, lanes);
+        Store(out + c, activate(v), lanes);
+      });
+    }
+  });
+}
+
+// An epilogue in two steps: what is cheap enough to do in registers, then the rest over what was
+// just stored.
+struct Finisher {
+  const float* bias;
+  const float* addend;
+  Vec low, high;
+  Activation rest;
+
+  MKL_INLINE explicit Finisher(const Epilogue& e) : bias(e.bias), addend(e.addend), rest(e.activation) {
+    const bool clamps = rest.kind == Activation::kRelu || rest.kind == Activation::kRelu6;
+    low = Splat(clamps ? 0.f : -kInfinity);
+    high = Splat(rest.kind == Activation::kRelu6 ? 6.f : kInfinity);
+    if (clamps) rest.kind = Activation::kNone;
+  }
+
+  template <typename Lanes>
+  MKL_INLINE void Put(Vec v, float* out, int64_t offset, int64_t channel, Lanes lanes) const {
+    if (bias) v += Load(bias + channel, lanes);
+    if (addend) v += Load(addend + offset, lanes);
+    Store(out + offset, AtMost(AtLeast(v, low), high), lanes);
+  }
+
+  MKL_INLINE void Complete(float* out, int64_t stride, int64_t rows, int64_t columns) const {
+    if (rest.kind == Activation::kNone) return;
+    Affine({out, stride, out, stride, rows, columns, nullptr, nullptr, rest});
+  }
+};
+
+void Binary(const BinaryRows& given) {
+  auto run = [b = given](auto combine) {
+    for (int64_t row = 0; row < b.rows; ++row) {
+      const float* x = b.x.data + row * b.x.row_stride;
+      const float* y = b.y.data + row * b.y.row_stride;
+      EachVector(0, b.columns, [&](int64_t c, auto lanes) MKL_LAMBDA {
+        const Vec left = b.x.repeats ? Splat(*x) : Load(x + c, lanes);
+        const Vec right = b.y.repeats ? Splat(*y) : Load(y + c, lanes);
+        Store(b.out + row * b.columns + c, combine(left, right), lanes);
+      });
+    }
+  };
+  switch (given.kind) {
+    case BinaryKind::kAdd:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x + y; });
+    case BinaryKind::kSub:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x - y; });
+    case BinaryKind::kMul:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x * y; });
+    case BinaryKind::kMaximum:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return y != y ? y : AtLeast(x, y); });
+    case BinaryKind::kSquaredDifference:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return (x - y) * (x - y); });
+  }
+}
+
+// The sum of term(offset, lanes) over a row, in blocks so that long rows stay accurate.
+template <typename Term>
+MKL_INLINE float RowSum(int64_t size, const Term& term) {
+  constexpr int64_t kBlock = 64 * kWidth;
+  double total = 0;
+  for (int64_t begin = 0; begin < size; begin += kBlock) {
+    Vec sum = {};
+    EachVector(begin, Least(size, begin + kBlock),
+               [&](int64_t c, auto lanes) MKL_LAMBDA { sum += Fill(term(c, lanes), lanes, 0.f); });
+    total += Sum(sum);
+  }
+  return total;
+}
+
+void Softmax(const float* in, float scale, float* out, int64_t size) {
+  Vec tops = Splat(-kInfinity);
+  EachVector(0, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    const Vec v = Load(in + c, lanes) * scale;
+    Store(out + c, v, lanes);
+    tops = AtLeast(tops, Fill(v, lanes, -kInfinity));
+  });
+  float top = tops[0];
+  for (int i = 1; i < kWidth; ++i) top = tops[i] > top ? tops[i] : top;
+  const float factor = 1.f / RowSum(size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    const Vec e = ExpOrZero(Load(out + c, lanes) - top);
+    Store(out + c, e, lanes);
+    return e;
+  });
+  EachVector(0, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    Store(out + c, Load(out + c, lanes) * factor, lanes);
+  });
+}
+
+void LayerNorm(const float* in, const float* scale, const float* bias, float epsilon, float* out,
+               int64_t size) {
+  const float mean =
+      RowSum(size, [&](int64_t c, auto lanes) MKL_LAMBDA { return Load(in + c, lanes); }) / size;
+  const float squares = RowSum(size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    const Vec centred = Load(in + c, lanes) - mean;
+    return centred * centred;
+  });
+  const float factor = 1.f / __builtin_sqrtf(squares / size + epsilon);
+  EachVector(0, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    Vec v = (Load(in + c, lanes) - mean) * factor;
+    if (scale) v *= Load(scale + c, lanes);
+    if (bias) v += Load(bias + c, lanes);
+    Store(out + c, v, lanes);
+  });
+}

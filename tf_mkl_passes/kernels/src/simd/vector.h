@@ -1,0 +1,62 @@
+// A vector of floats, on the compiler's vector extensions.
+#pragma once
+
+#define MKL_INLINE inline __attribute__((always_inline))
+#define MKL_LAMBDA __attribute__((always_inline))
+#define MKL_UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kWidth = MKL_WIDTH;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Vec __attribute__((vector_size(4 * kWidth)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kWidth), aligned(4), may_alias));
+typedef int32_t IntVec __attribute__((vector_size(4 * kWidth)));
+
+// A lane count known to be kWidth, so that whole vectors cost no test.
+struct Whole {
+  constexpr operator int64_t() const { return kWidth; }
+};
+
+MKL_INLINE int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
+MKL_INLINE int64_t Most(int64_t a, int64_t b) { return a > b ? a : b; }
+
+MKL_INLINE Vec Splat(float x) { return x - Vec{}; }
+MKL_INLINE Vec Load(const float* p, Whole = {}) { return *reinterpret_cast<const UnalignedVec*>(p); }
+MKL_INLINE void Store(float* p, Vec v, Whole = {}) { *reinterpret_cast<UnalignedVec*>(p) = v; }
+
+// The other lanes read as zero.
+__attribute__((noinline)) Vec Load(const float* p, int64_t lanes) {
+  Vec v = {};
+  for (int i = 0; i < lanes; ++i) v[i] = p[i];
+  return v;
+}
+
+__attribute__((noinline)) void Store(float* p, Vec v, int64_t lanes) {
+  for (int i = 0; i < lanes; ++i) p[i] = v[i];
+}
+
+// Calls body(offset, lanes) for each vector from `begin` to `end`.
+template <typename Body>
+MKL_INLINE void EachVector(int64_t begin, int64_t end, const Body& body) {
+  for (; begin + kWidth <= end; begin += kWidth) body(begin, Whole{});
+  if (begin < end) body(begin, end - begin);
+}
+
+// A NaN in `v` stays; a NaN in the bound is ignored.
+MKL_INLINE Vec AtLeast(Vec v, Vec bound) { return bound > v ? bound : v; }
+MKL_INLINE Vec AtMost(Vec v, Vec bound) { return bound < v ? bound : v; }
+MKL_INLINE Vec Clamp(Vec v, float low, float high) {
+  return AtMost(AtLeast(v, Splat(low)), Splat(high));
+}
+
+// `v` with `fill` in the lanes past the first `lanes`.
+MKL_INLINE Vec Fill(Vec v, int64_t lanes, float fill) {
+  for (int64_t i = lanes; i < kWidth; ++i) v[i] = fill;
+  return v;
+}
+
+MKL_INLINE float Sum(Vec v) {
+  float sum = 0;
+  for (int i = 0; i < kWidth; ++i) sum += v[i];
+  return sum;
+}
