@@ -1,0 +1,63 @@
+"""Makes the nodes that replace a match."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from . import folding, ops
+from .ir import Graph, Node, Shape, Value
+
+
+class Builder:
+    """New nodes take their device and name prefix from `last`, the node they will replace."""
+
+    def __init__(self, graph: Graph, last: Node, device: str) -> None:
+        self._graph = graph
+        self._device = device
+        self.last = last
+        self.made: list[Node] = []
+
+    def constant(self, array: Any, dtype: Any = None) -> Value:
+        name = f"{self.last.name}/Const"
+        return self._add(Node.constant(name, np.asarray(array, dtype), self._device)).output
+
+    def op(
+        self, op: str, inputs: Sequence[Value], shape: Shape | None = None, **attrs: Any
+    ) -> Value:
+        """A node's first output, or its value if that is constant. T defaults to input 0's."""
+        attrs.setdefault("T", inputs[0].dtype and inputs[0].dtype.base_dtype)
+        return self.raw(op, inputs, ops.encode(op, **attrs), shape)
+
+    def raw(
+        self, op: str, inputs: Sequence[Value], attrs: dict[str, Any], shape: Shape | None = None
+    ) -> Value:
+        node = Node(f"{self.last.name}/{op.lstrip('_')}", op, attrs, self._device)
+        for value in inputs:
+            node.add_input(value)
+        node.output.shape = shape
+        node.is_weight = all(value.node.is_weight for value in inputs)
+        self._add(node)
+        folded = folding.evaluate(node)
+        return node.output if folded is None else self.constant(folded)
+
+    def arithmetic(self, op: str, *operands: Value) -> Value:
+        """An element-wise op on values of static shape."""
+        return self.op(op, operands, np.broadcast_shapes(*(v.shape for v in operands)))  # type: ignore[arg-type]
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Value:
+        wanted = tuple(None if size < 0 else size for size in shape)
+        source = value
+        while source.shape != wanted and (node := source.producer("Reshape", "Squeeze")):
+            source = node.inputs[0]
+        if source.shape == wanted and source.is_static:
+            return source
+        return self.op("Reshape", [source, self.constant(shape, np.int32)], wanted, Tshape=tf.int32)
+
+    def _add(self, node: Node) -> Node:
+        node.sources = {}
+        self.made.append(self._graph.add(node))
+        return node

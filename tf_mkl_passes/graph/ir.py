@@ -1,0 +1,218 @@
+"""Nodes and values with use lists. Protobuf appears only in attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .._errors import Error
+from . import ops
+
+Shape = tuple[int | None, ...]
+
+
+class Value:
+    """One output of a node."""
+
+    __slots__ = ("batch", "dtype", "index", "node", "port", "shape", "uses")
+
+    def __init__(self, node: Node, index: int, dtype: tf.DType | None, port: str) -> None:
+        self.node = node
+        self.index = index
+        self.dtype = dtype  # None for an op that this process does not know
+        self.port = port  # what a function body calls this output, such as "z:0"
+        self.shape: Shape | None = None
+        self.batch: object = self  # values that share this have the same size on axis 0
+        self.uses: dict[tuple[Node, int], None] = {}
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.name}:{self.index}" if self.index else self.node.name
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def channels(self) -> int | None:
+        return self.shape[-1] if self.shape else None
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
+    @property
+    def is_constant(self) -> bool:
+        return self.node.op == "Const" and not self.node.fed
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        return self.node.array if self.is_constant else None
+
+    @property
+    def only_reader(self) -> Node | None:
+        return next(iter(self.uses))[0] if len(self.uses) == 1 else None
+
+    def producer(self, *op_names: str) -> Node | None:
+        """The producing node, if it is one of these ops and a rule may read past it."""
+        node = self.node
+        return node if node.op in op_names and not node.fed and not node.controls else None
+
+    def __repr__(self) -> str:
+        return f"<{self.node.op} {self.name} {self.shape}>"
+
+
+class Node:
+    def __init__(self, name: str, op: str, attrs: dict[str, Any], device: str = "") -> None:
+        self.name = name
+        self.op = op
+        self.attrs = attrs  # AttrValue messages, shared with the input and never changed in place
+        self.device = device
+        self.inputs: list[Value] = []
+        self.outputs = [Value(self, i, *o) for i, o in enumerate(ops.outputs(op, attrs, name))]
+        self.controls: dict[Node, None] = {}
+        self.control_readers: dict[Node, None] = {}
+        self.proto: Any = None  # the NodeDef it was read from
+        self.fed = False  # callers may replace its value
+        self.is_weight = False  # computed from constants and variables alone
+        self.rule = ""  # the rule that made it
+        self.sources: dict[str, None] = {name: None}  # the original nodes it stands for
+        self._array: np.ndarray | None = None
+
+    @classmethod
+    def constant(cls, name: str, array: np.ndarray, device: str = "") -> Node:
+        node = cls(name, "Const", ops.encode("Const", dtype=tf.as_dtype(array.dtype)), device)
+        node._array = array
+        node.output.shape = array.shape
+        node.is_weight = True
+        return node
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def array(self) -> np.ndarray:
+        """A Const's value."""
+        if self._array is None:
+            try:
+                self._array = np.asarray(tf.make_ndarray(self.attrs["value"].tensor))
+            except (KeyError, ValueError, TypeError) as error:
+                raise Error(f"constant {self.name!r} has no valid value: {error}") from None
+        return self._array
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value; if it is not set, the op's default or `default`."""
+        value = self.attrs[name] if name in self.attrs else ops.defaults(self.op).get(name)
+        return default if value is None else ops.decode(value)
+
+    def add_input(self, value: Value) -> None:
+        value.uses[self, len(self.inputs)] = None
+        self.inputs.append(value)
+
+    def set_input(self, slot: int, value: Value) -> None:
+        del self.inputs[slot].uses[self, slot]
+        self.inputs[slot] = value
+        value.uses[self, slot] = None
+
+    def add_controls(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.controls[node] = None
+            node.control_readers[self] = None
+
+    def drop_control(self, node: Node) -> None:
+        del self.controls[node], node.control_readers[self]
+
+    def producers(self) -> list[Node]:
+        return [*(value.node for value in self.inputs), *self.controls]
+
+    def readers(self) -> Iterator[Node]:
+        for value in self.outputs:
+            yield from (reader for reader, _ in value.uses)
+        yield from self.control_readers
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name}>"
+
+
+class Graph:
+    """A top-level graph or a function's body.
+
+    What callers fetch is the inputs of `sink`, and the nodes they run by name are its controls.
+    """
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.nodes: dict[str, Node] = {}
+        self.sink = Node("<outputs>", "NoOp", {})
+        self.pinned: set[str] = set()  # the names of those nodes
+        self.arguments: list[Node] = []  # of a function
+        self._suffixes: dict[str, int] = {}
+
+    def __contains__(self, node: Node) -> bool:
+        return self.nodes.get(node.name) is node
+
+    def add(self, node: Node) -> Node:
+        """Adds a node, with a suffix on its name if that is taken."""
+        base = node.name
+        while node.name in self.nodes:
+            self._suffixes[base] = self._suffixes.get(base, 0) + 1
+            node.name = f"{base}_{self._suffixes[base]}"
+        self.nodes[node.name] = node
+        return node
+
+    def rename(self, node: Node, name: str) -> None:
+        del self.nodes[node.name]
+        node.name = name
+        self.add(node)
+
+    def remove(self, node: Node) -> None:
+        for slot, value in enumerate(node.inputs):
+            del value.uses[node, slot]
+        for control in list(node.controls):
+            node.drop_control(control)
+        del self.nodes[node.name]
+
+    def is_pinned(self, node: Node) -> bool:
+        """Whether callers know this node by name."""
+        return node.name in self.pinned
+
+    def prune(self, candidates: Iterable[Node]) -> int:
+        """Removes those candidates that nothing needs, and then what only they needed."""
+        stack, removed = list(candidates), 0
+        while stack:
+            node = stack.pop()
+            if node in self and next(node.readers(), None) is None and not self._is_root(node):
+                stack += node.producers()
+                self.remove(node)
+                removed += 1
+        return removed
+
+    @staticmethod
+    def _is_root(node: Node) -> bool:
+        return node.fed or ops.has_effects(node.op)
+
+    def ordered(self) -> list[Node]:
+        """Producers before readers, and otherwise as added. A loop's back edge is left out."""
+        order: list[Node] = []
+        finished: dict[Node, bool] = {}
+        for root in self.nodes.values():
+            stack = [(root, False)]
+            while stack:
+                node, expanded = stack.pop()
+                if expanded:
+                    finished[node] = True
+                    order.append(node)
+                elif node not in finished:
+                    finished[node] = False
+                    stack.append((node, True))
+                    stack += [(p, False) for p in reversed(node.producers()) if p.op not in _BACK]
+                elif not finished[node]:
+                    raise Error(f"the graph has a cycle through node {node.name!r}")
+        return order
+
+
+_BACK = ("NextIteration", "RefNextIteration")

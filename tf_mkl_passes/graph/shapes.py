@@ -1,0 +1,133 @@
+"""Static shapes, from TensorFlow's own shape functions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from .._errors import first_line
+from . import ops
+from .ir import Graph, Node, Value
+from .protos import SHAPES, shape_of, shapes_attr
+
+# Shape functions read constants up to this size. Larger ones would only be copied about.
+_LARGEST_USEFUL_CONSTANT = 64
+_KEEPS_BATCH = frozenset(
+    "Conv2D Conv3D DepthwiseConv2dNative _FusedConv2D MaxPool AvgPool BiasAdd Identity IdentityN "
+    "FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 Relu Relu6 LeakyRelu Elu Tanh Sigmoid Erf "
+    "Erfc Neg Softmax".split()
+)
+_BROADCASTS = frozenset("Add AddV2 Sub Mul RealDiv Maximum Minimum".split())
+
+
+def infer(graph: Graph) -> str | None:
+    """Fills in each value's shape. Returns what went wrong if TensorFlow rejects the graph."""
+    order = graph.ordered()
+    for node in order:
+        _read_annotation(node)
+    problem = None
+    if any(n.outputs and SHAPES not in n.attrs and not _is_leaf(n) for n in order):
+        problem = _import_for_shapes(order)
+    for node in order:
+        _trace_batch(node)
+    return problem
+
+
+def same_shape(x: Value, y: Value) -> bool:
+    """Whether the two are sure to have one shape at run time."""
+    if x.shape is None or x.shape != y.shape or None in x.shape[1:]:
+        return False
+    return x.is_static or x.batch is y.batch
+
+
+def may_be_equal(x: Value, y: Value) -> bool:
+    return bool(tf.TensorShape(x.shape).is_compatible_with(y.shape))
+
+
+def size(value: Value) -> int | None:
+    return math.prod(value.shape) if value.is_static else None  # type: ignore[arg-type]
+
+
+def _is_leaf(node: Node) -> bool:
+    return node.op in ("Const", "Placeholder")
+
+
+def _read_annotation(node: Node) -> None:
+    if node.op == "Const":
+        if "value" in node.attrs:
+            node.output.shape = shape_of(node.attrs["value"].tensor.tensor_shape)
+    elif SHAPES in node.attrs:
+        for value, shape in zip(node.outputs, node.attrs[SHAPES].list.shape, strict=False):
+            value.shape = shape_of(shape)
+    elif node.op == "Placeholder" and "shape" in node.attrs:
+        # Old graphs write an unknown shape as a scalar's. Unknown is safe for both.
+        node.output.shape = shape_of(node.attrs["shape"].shape) or None
+
+
+def _is_opaque(node: Node) -> bool:
+    """Whether placeholders should stand in for the node while shapes are inferred."""
+    if node.op == "Const":
+        return node.fed or (size(node.output) or 0) > _LARGEST_USEFUL_CONSTANT
+    if node.fed or ops.definition(node.op) is None or node.op.startswith("_Mkl"):
+        return True
+    untyped = any(value.dtype is None for value in [*node.inputs, *node.outputs])
+    return untyped or next(ops.called_functions(node.attrs), None) is not None
+
+
+def _import_for_shapes(order: list[Node]) -> str | None:
+    outline = tf.compat.v1.GraphDef()
+    outline.versions.producer = tf.version.GRAPH_DEF_VERSION
+    opaque = {node for node in order if _is_opaque(node)}
+    names = {node: f"n{i}" for i, node in enumerate(order)}
+
+    def name(value: Value) -> str:
+        return f"{names[value.node]}{'_' if value.node in opaque else ':'}{value.index}"
+
+    for node in order:
+        if node in opaque:
+            for value in node.outputs:
+                if value.dtype is not None:
+                    _add_placeholder(outline, name(value), value)
+            continue
+        proto = outline.node.add(name=names[node], op=node.op, input=map(name, node.inputs))
+        for declared in ops.definition(node.op).attr:
+            if declared.name in node.attrs:
+                proto.attr[declared.name].CopyFrom(node.attrs[declared.name])
+        if node.op == "Const" and "value" not in node.attrs:
+            proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(node.array))
+        elif any(value.shape is not None for value in node.outputs):
+            proto.attr[SHAPES].CopyFrom(shapes_attr(value.shape for value in node.outputs))
+
+    with tf.Graph().as_default() as imported:
+        try:
+            tf.import_graph_def(outline, name="")
+        except (ValueError, tf.errors.OpError) as error:
+            return first_line(error)
+    for node in order:
+        if node not in opaque:
+            tensors = imported.get_operation_by_name(names[node]).outputs
+            for value, tensor in zip(node.outputs, tensors, strict=True):
+                value.shape = None if tensor.shape.rank is None else tuple(tensor.shape.as_list())
+    return None
+
+
+def _add_placeholder(outline: Any, name: str, value: Value) -> None:
+    assert value.dtype is not None
+    is_ref = value.dtype != value.dtype.base_dtype
+    proto = outline.node.add(name=name, op="VariableV2" if is_ref else "Placeholder")
+    proto.attr["dtype"].type = value.dtype.base_dtype.as_datatype_enum
+    proto.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+
+
+def _trace_batch(node: Node) -> None:
+    if node.fed or not node.outputs or not node.output.shape:
+        return
+    if node.op in _KEEPS_BATCH or (node.op == "MatMul" and not node.attr("transpose_a")):
+        node.output.batch = node.inputs[0].batch
+    elif node.op in _BROADCASTS:
+        rank = node.output.rank
+        spanning = {v.batch for v in node.inputs if v.shape and v.rank == rank and v.shape[0] != 1}
+        if len(spanning) == 1:
+            node.output.batch = spanning.pop()
