@@ -1,0 +1,42 @@
+"""Makes TensorFlow models faster on a CPU by rewriting their graphs to oneDNN ops.
+
+The names in `__all__` are the public interface. Every submodule but `testing` is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+import wrapt as _wrapt
+
+from ._config import Config
+from ._errors import Error, FallbackWarning
+from ._report import Report, Result
+
+if _TYPE_CHECKING:
+    from .frontends.decorator import function
+    from .frontends.graph_def import rewrite
+
+__all__ = ["Config", "Error", "FallbackWarning", "Report", "Result", "function", "rewrite"]
+
+# These import TensorFlow, which takes seconds that `tf-mkl-passes --help` must not spend.
+_LAZY = {"function": ".frontends.decorator", "rewrite": ".frontends.graph_def"}
+
+
+def __getattr__(name: str) -> object:
+    if name == "testing":
+        return _import_module(".testing", __name__)
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)
+
+
+def _register_ops(tensorflow: object) -> None:
+    _import_module(".kernels.loader", __name__).op_library()
+
+
+# Runs at once if TensorFlow is imported already, and otherwise as soon as it is.
+_wrapt.register_post_import_hook(_register_ops, "tensorflow")

@@ -1,0 +1,1 @@
+"""Ways in and out: the decorator and model files. Private."""

@@ -1,0 +1,194 @@
+"""`function`: tf.function, with each trace rewritten."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .. import _tf
+from .._config import Config, ConfigSource
+from .._errors import FallbackWarning, first_line
+from .._report import Refusal, Report, Result
+from ..graph import ops
+from ..graph.ir import Node
+from ..graph.program import Program
+from ..passes import library
+from ..passes.freeze import freeze as freeze_variables
+from ..passes.gates import JIT_COMPILE
+from ..targets.target import Target
+
+# Larger constants are captured instead: TensorFlow keeps several copies of a function's body.
+_LARGEST_EMBEDDED_BYTES = 16 << 10
+_FLOATS = (tf.float32, tf.float64)
+
+
+class Function(_tf.TracingFunction):
+    def explain(self, *args: Any, **kwargs: Any) -> Result:
+        """The rewritten graph for these arguments, and the report on it."""
+        return self.get_concrete_function(*args, **kwargs)._mkl_explain()
+
+
+def function(
+    fn: Callable[..., Any] | None = None,
+    target: str = "auto",
+    freeze: bool = False,
+    config: ConfigSource = None,
+    **tf_function_arguments: Any,
+) -> Any:
+    """Works as tf.function does, and runs the traced graph on oneDNN ops.
+
+    Variables stay live unless `freeze` is set, which snapshots them at each trace.
+    """
+    on_trace = functools.partial(_rewrite_trace, Target.named(target, Config.load(config)), freeze)
+
+    def decorate(inner: Callable[..., Any]) -> Function:
+        return Function.adopt(tf.function(inner, **tf_function_arguments), on_trace)
+
+    return decorate if fn is None else decorate(fn)
+
+
+def _rewrite_trace(target: Target, freeze: bool, concrete: Any) -> None:
+    stock, report = concrete.graph, Report(target.name)
+    try:
+        body, report = _Trace(concrete, target).rewrite(freeze)
+        if body is not None:
+            _tf.replace_body(concrete, body)
+    except Exception as error:  # the user's function is fine, and must go on working
+        body, text = None, f"{type(error).__name__}: {first_line(error)}"
+        report = Report(target.name, refusals=[Refusal("function", stock.name, "", "failed", text)])
+        warnings.warn(
+            f"{stock.name} runs on stock TensorFlow: {text}", FallbackWarning, stacklevel=2
+        )
+    concrete._mkl_explain = lambda: Result(
+        _embedded(body) if body else stock.as_graph_def(), report
+    )
+
+
+def _embedded(body: _tf.Body) -> Any:
+    """The body with its captured weights as constants, so that it stands alone."""
+    graph_def = tf.compat.v1.GraphDef()
+    graph_def.CopyFrom(body.graph_def)
+    for node in graph_def.node:
+        if node.name in body.weights:
+            node.op = "Const"
+            del node.attr["shape"]
+            node.attr["value"].tensor.CopyFrom(
+                tf.make_tensor_proto(body.weights[node.name].numpy())
+            )
+    return graph_def
+
+
+@dataclasses.dataclass
+class _Trace:
+    concrete: Any
+    target: Target
+    # Arrays that view an eager tensor's buffer, by address, so that none is copied.
+    tensors: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def rewrite(self, freeze: bool) -> tuple[_tf.Body | None, Report]:
+        """No body means that the function is best left as it is."""
+        graph = self.concrete.graph
+        fetches = [t.name for t in graph.outputs] + [f"^{op.name}" for op in graph.control_outputs]
+        program = Program(graph.as_graph_def(add_shapes=True), fetches)
+        report = library.new_report(program, self.target)
+        if _tf.is_compiled(self.concrete):
+            for each in program.graphs():
+                library.refuse_all(each, JIT_COMPILE, report)
+            report.ops_after = report.ops_before
+            return None, report
+
+        self._inline_captured_constants(program)
+        frozen = self._freeze(program, report) if freeze else {}
+        library.optimize(program, self.target, report)
+        if not report.rewrites and not frozen:
+            report.ops_after, report.simplifications = report.ops_before, Counter()
+            return None, report
+
+        main = program.main
+        dropped = [name for name in frozen if next(main.nodes[name].readers(), None) is None]
+        for name in dropped:
+            main.remove(main.nodes[name])
+        report.ops_after = library.count_ops(program)
+        weights = self._capture_large_constants(program)
+        graph_def = program.to_graph_def(rename_functions=True)
+        controls = [node.name for node in main.sink.controls]
+        inline = suits_one_thread(program)
+        return _tf.Body(
+            graph_def, controls, program.new_names, weights, frozen, dropped, inline
+        ), report
+
+    def _view(self, tensor: Any) -> np.ndarray:
+        if tensor.dtype not in _FLOATS or "CPU" not in tensor.device:
+            return np.asarray(tensor.numpy())
+        array = np.asarray(memoryview(tensor))
+        self.tensors[array.ctypes.data] = tensor
+        return array
+
+    def _inline_captured_constants(self, program: Program) -> None:
+        for tensor, placeholder in _tf.captures(self.concrete):
+            node = program.main.nodes[placeholder.op.name]
+            if tensor.dtype in _FLOATS and not tf.is_symbolic_tensor(tensor):
+                constant = Node.constant(f"{node.name}/value", self._view(tensor), node.device)
+                program.main.add(constant)
+                for reader, slot in list(node.output.uses):
+                    reader.set_input(slot, constant.output)
+
+    def _freeze(self, program: Program, report: Report) -> dict[str, Any]:
+        """Returns the value of each frozen variable, by the name of its placeholder."""
+        handles = {inner.op.name: outer for outer, inner in _tf.captures(self.concrete)}
+        handles = {name: outer for name, outer in handles.items() if outer.dtype == tf.resource}
+        values = {}
+
+        def value_of(name: Any, dtype: tf.DType) -> np.ndarray | None:
+            if tf.is_symbolic_tensor(handles[name]) or not dtype.is_numeric:
+                return None
+            with tf.init_scope():
+                if not tf.raw_ops.VarIsInitializedOp(resource=handles[name]):
+                    return None
+                values[name] = tf.raw_ops.ReadVariableOp(resource=handles[name], dtype=dtype)
+                return self._view(values[name])
+
+        nodes = {program.main.nodes[name]: name for name in handles}
+        freeze_variables(program, nodes, value_of, report)
+        return values
+
+    def _capture_large_constants(self, program: Program) -> dict[str, Any]:
+        weights = {}
+        for node in program.main.nodes.values():
+            if node.op != "Const" or node.output.dtype not in _FLOATS or node.controls:
+                continue
+            array = node.array
+            if array.nbytes <= _LARGEST_EMBEDDED_BYTES:
+                continue
+            with tf.init_scope(), tf.device("/CPU:0"):
+                if not tf.executing_eagerly():
+                    break
+                shared = self.tensors.get(array.ctypes.data) if array.flags.c_contiguous else None
+                fits = shared is not None and shared.shape.num_elements() == array.size
+                weights[node.name] = tf.reshape(shared, array.shape) if fits else tf.constant(array)
+            node.op = "Placeholder"
+            shape = ops.AttrValue(shape=tf.TensorShape(array.shape).as_proto())
+            node.attrs = {"dtype": node.attrs["dtype"], "shape": shape}
+        return weights
+
+
+def suits_one_thread(program: Program) -> bool:
+    """Whether the graph can run node by node on one thread, with nothing lost by that.
+
+    That executor has no control flow and no second device, and would serialise heavy stock ops.
+    """
+    if program.functions or os.environ.get("NOINLINE"):
+        return False
+    for node in program.main.nodes.values():
+        stateful = ops.has_effects(node.op) and node.op != "NoOp"
+        if stateful or node.device:
+            return False
+    return len(tf.config.list_logical_devices()) == 1

@@ -1,0 +1,1 @@
+"""The passes, one rule family a file. Private."""

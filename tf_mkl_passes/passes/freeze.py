@@ -1,0 +1,184 @@
+"""Replaces reads of variables that nothing writes by constants, in called functions too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from .._report import Refusal, Report
+from ..graph import ops
+from ..graph.ir import Graph, Node, Value
+from ..graph.program import Program
+
+Variable = Hashable  # whatever the caller knows a variable by; str() names it in the report
+
+# How many inputs come before those that the called functions get.
+_CALLS = {
+    **dict.fromkeys(("PartitionedCall", "StatefulPartitionedCall", "While", "StatelessWhile"), 0),
+    **dict.fromkeys(("If", "StatelessIf", "Case", "StatelessCase"), 1),
+}
+_HARMLESS = ("VariableShape", "VarIsInitializedOp", "DisableCopyOnRead")
+
+
+def freeze(
+    program: Program,
+    handles: Mapping[Node, Variable],
+    value_of: Callable[[Variable, tf.DType], np.ndarray | None],
+    report: Report,
+    entry_points: Mapping[str, Sequence[Variable | None]] = {},
+) -> set[Variable]:
+    """Returns the variables that were frozen, and records why the others were not.
+
+    `handles` are top-level nodes. Only what the top-level outputs need counts as a use, so a saver
+    does not keep a variable live. `entry_points` are functions that are called from outside, with
+    the variable that each argument is.
+    """
+    flow = _Flow(program, entry_points)
+    for node, variable in handles.items():
+        flow.follow(program.main, node.output, variable)
+    for name, variables in entry_points.items():
+        for argument, variable in zip(program.functions[name].arguments, variables, strict=True):
+            if variable is not None:
+                flow.follow(program.functions[name], argument.output, variable)
+    flow.check_callers()
+
+    frozen = set()
+    for variable, reads in flow.reads.items():
+        if not reads:
+            continue
+        _, first, slot = reads[0]
+        dtype = first.inputs[slot].dtype
+        dtype = first.attr("dtype") if dtype == tf.resource else dtype.base_dtype  # type: ignore[union-attr]
+        array = None if variable in flow.live else value_of(variable, dtype)
+        if array is None:
+            text = flow.live.get(variable, "it has no numeric value yet")
+            report.refusals.append(Refusal("freeze", str(variable), "Variable", "not-frozen", text))
+            continue
+        frozen.add(variable)
+        for graph, node, slot in reads:
+            _replace_read(graph, node, slot, array)
+            program.changed.add(graph)
+    return frozen
+
+
+class _Flow:
+    """Where each variable's handle goes."""
+
+    def __init__(self, program: Program, entry_points: Mapping[str, Sequence[Variable]]) -> None:
+        self._program = program
+        self._entry_points = entry_points
+        self._needed = _ancestors(program.main.sink)
+        self._carries: dict[Value, Variable] = {}
+        self._loop_bodies = {n.attr("body").name for n in self._callers() if "While" in n.op}
+        self.reads: dict[Variable, list[tuple[Graph, Node, int]]] = {}
+        self.live: dict[Variable, str] = {}
+
+    def follow(self, graph: Graph, value: Value, variable: Variable) -> None:
+        reads = self.reads.setdefault(variable, [])
+        stack = [(graph, value)]
+        while stack:
+            graph, value = stack.pop()
+            if value in self._carries:
+                if self._carries[value] != variable:
+                    self._shared(variable, self._carries[value])
+                continue
+            self._carries[value] = variable
+            for node, slot in value.uses:
+                if graph is self._program.main and node not in self._needed:
+                    continue
+                if node is graph.sink:
+                    passes_on = graph.name in self._loop_bodies
+                    if not (
+                        passes_on and self._carries.get(graph.arguments[slot].output) == variable
+                    ):
+                        self.live[variable] = "a function returns its handle"
+                elif _is_read(node, slot):
+                    reads.append((graph, node, slot))
+                elif node.op == "Identity":
+                    stack.append((graph, node.output))
+                elif node.op in _CALLS:
+                    stack += [
+                        (g, g.arguments[slot - _CALLS[node.op]].output) for g in self._of(node)
+                    ]
+                    stack += [(graph, node.outputs[slot])] if "While" in node.op else []
+                elif node.op not in _HARMLESS:
+                    self.live[variable] = f"{node.op} may write it"
+
+    def check_callers(self) -> None:
+        """A function's body is changed in place, so every caller must pass it the same variables."""
+        calls = [(self._program.functions[n], given) for n, given in self._entry_points.items()]
+        for node in self._callers():
+            given = [self._carries.get(value) for value in node.inputs[_CALLS.get(node.op, 0) :]]
+            calls += [(graph, given if node.op in _CALLS else []) for graph in self._of(node)]
+        for graph, passed in calls:
+            for i, argument in enumerate(graph.arguments):
+                expected = self._carries.get(argument.output)
+                if expected is not None and list(passed[i : i + 1]) != [expected]:
+                    self._shared(expected)
+
+    def _shared(self, *variables: Variable) -> None:
+        self.live |= dict.fromkeys(
+            variables, "a function that reads it also reads others in its place"
+        )
+
+    def _of(self, call: Node) -> list[Graph]:
+        return [self._program.functions[name] for name in self._program.callees(call)]
+
+    def _callers(self) -> Iterator[Node]:
+        program = self._program
+        top = [node for node in program.main.nodes.values() if node in self._needed]
+        roots = [*self._entry_points, *(name for node in top for name in program.callees(node))]
+        inner = [
+            n for name in program.reachable(roots) for n in program.functions[name].nodes.values()
+        ]
+        return (node for node in [*top, *inner] if self._of(node))
+
+
+def _ancestors(node: Node) -> Collection[Node]:
+    found, stack = {node}, [node]
+    while stack:
+        fresh = [producer for producer in stack.pop().producers() if producer not in found]
+        found.update(fresh)
+        stack += fresh
+    return found
+
+
+def _is_read(node: Node, slot: int) -> bool:
+    if node.inputs[slot].dtype == tf.resource:
+        return node.op == "ReadVariableOp" or (
+            node.op == "ResourceGather" and not node.attr("batch_dims")
+        )
+    wanted = ops.definition(node.op) and ops.input_types(node.op, node.attrs, node.name)[slot]
+    return bool(wanted) and wanted == wanted.base_dtype
+
+
+def _replace_read(graph: Graph, read: Node, slot: int, array: np.ndarray) -> None:
+    def constant(value: np.ndarray) -> Node:
+        return graph.add(Node.constant(f"{read.name}/frozen", value, read.device))
+
+    new = constant(array)
+    if read.inputs[slot].dtype != tf.resource:
+        return read.set_input(slot, new.output)
+    if read.op == "ResourceGather":
+        types = {
+            "Tparams": read.attr("dtype"),
+            "Tindices": read.attr("Tindices"),
+            "Taxis": tf.int32,
+        }
+        inputs = [new.output, read.inputs[1], constant(np.zeros((), np.int32)).output]
+        new = graph.add(Node(read.name, "GatherV2", ops.encode("GatherV2", **types), read.device))
+        for value in inputs:
+            new.add_input(value)
+    new.add_controls(read.controls)
+    for reader, index in list(read.output.uses):
+        reader.set_input(index, new.output)
+    # Edges that only ordered the read against writes would keep a second copy of the weights.
+    for reader in list(read.control_readers):
+        reader.drop_control(read)
+        reader.add_controls([new] if read.controls else [])
+    if not any(reader is graph.sink for reader in new.readers()):
+        graph.pinned.discard(read.name)
+    graph.remove(read)
+    graph.rename(new, read.name)

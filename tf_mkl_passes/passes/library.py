@@ -1,0 +1,76 @@
+"""Runs the passes over a whole program, leaving out the functions that must stay stock."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .._report import Refusal, Report
+from ..graph.engine import Decline
+from ..graph.ir import Graph
+from ..graph.program import Program
+from ..targets.table import KERNELS
+from ..targets.target import Target
+from . import pipeline
+from .gates import JIT_COMPILE, is_compiled, on_cpu
+
+
+def count_ops(program: Program) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for graph in program.graphs():
+        counts.update(node.op for node in graph.nodes.values())
+        counts.subtract(node.op for node in graph.arguments)
+    return +counts
+
+
+def new_report(program: Program, target: Target) -> Report:
+    return Report(target.name, ops_before=count_ops(program))
+
+
+def optimize(program: Program, target: Target, report: Report) -> None:
+    barred = _barred_functions(program)
+    for graph in program.graphs():
+        if reason := barred.get(graph.name):
+            refuse_all(graph, reason, report)
+        elif graph is program.main or any(node.op in KERNELS for node in graph.nodes.values()):
+            _optimize_one(program, graph, target, report)
+    report.ops_after = count_ops(program)
+
+
+def refuse_all(graph: Graph, reason: Decline, report: Report) -> None:
+    report.refusals += [
+        Refusal("select", node.name, node.op, reason.code, reason.text, graph.name)
+        for node in graph.nodes.values()
+        if node.op in KERNELS
+    ]
+
+
+def _optimize_one(program: Program, graph: Graph, target: Target, report: Report) -> None:
+    was_rewritten = any(node.op.startswith("_Mkl") for node in graph.nodes.values())
+    part = pipeline.optimize(graph, target)
+    # Tidying alone is no reason to touch a function, or a graph that was rewritten before.
+    tidied = part.simplifications and graph is program.main and not was_rewritten
+    if part.rewrites or part.conversions or tidied or graph in program.changed:
+        program.changed.add(graph)
+        report.rewrites += part.rewrites
+        report.conversions += part.conversions
+        report.declined_fusions += part.declined_fusions
+        report.simplifications += part.simplifications
+    else:
+        program.restore(graph)
+    report.refusals += part.refusals
+
+
+def _barred_functions(program: Program) -> dict[str, Decline]:
+    roots: dict[Decline, list[str]] = {JIT_COMPILE: []}
+    for name, definition in program.definitions.items():
+        if is_compiled(definition.attr):
+            roots[JIT_COMPILE].append(name)
+    for graph in program.graphs():
+        for node in graph.nodes.values():
+            for callee in program.callees(node):
+                if is_compiled(node.attrs):
+                    roots[JIT_COMPILE].append(callee)
+                elif not on_cpu(node):
+                    reason = Decline("device", f"its function is called on {node.device}")
+                    roots.setdefault(reason, []).append(callee)
+    return {name: reason for reason, names in roots.items() for name in program.reachable(names)}

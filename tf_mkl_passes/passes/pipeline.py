@@ -1,0 +1,68 @@
+"""Runs the passes over one graph: simplify, fuse, select, layout, convert."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from .._report import Refusal, Report, Rewrite
+from ..graph import shapes, verifier
+from ..graph.engine import Decline, Engine
+from ..graph.ir import Graph, Node
+from ..targets.table import KERNELS, LAYOUT_OPS
+from ..targets.target import Target
+from . import convolution, dense, frames, layer_norm, layout, pointwise, pooling, renames, simplify
+from .gates import Gates
+
+# Each list is one sweep. Cheap ops come last, since they only continue what the others start.
+PREPARE = [[dense.unwrap_tensordot, dense.einsum_projection], [dense.hoist_bias]]
+FUSE = [layer_norm.layer_norm], [convolution.convolution, dense.dense]
+SELECT = [
+    pooling.pool,
+    pooling.global_pool,
+    pointwise.concat,
+    pointwise.pointwise,
+    renames.rename,
+    renames.quantized,
+]
+
+
+def optimize(graph: Graph, target: Target) -> Report:
+    """Rewrites the graph in place."""
+    report = Report(target.name)
+    if problem := shapes.infer(graph):
+        report.refusals.append(Refusal("shapes", "", "", "no-shapes", problem, graph.name))
+    engine, gates = Engine(graph), Gates(target)
+    dead = graph.prune(graph.nodes.values())
+    # In TensorFlow 1 control flow a shape also says whether its branch is live.
+    branches = any(node.op in ("Switch", "RefSwitch") for node in graph.nodes.values())
+    engine.sweep(simplify.RULES + ([] if branches else simplify.SHAPE_RULES), None)
+    simplify.mark_weights(graph)
+    for rules in PREPARE:
+        engine.sweep(rules, target, gates)
+    report.simplifications = Counter(engine.fired) + Counter({"drop-dead": dead})
+    engine.refusals.clear()
+    engine.declined.clear()
+
+    for rules in [*FUSE, SELECT]:
+        engine.sweep(rules, target, gates)
+    layout.add_metadata(graph)
+    report.conversions = layout.convert_inputs(graph) + layout.convert_outputs(graph)
+    frames.anchor_constants(graph)
+    verifier.verify(graph, LAYOUT_OPS)
+    _record(graph, engine, report)
+    return report
+
+
+def _record(graph: Graph, engine: Engine, report: Report) -> None:
+    def refusal(node: Node, rule: str, reason: Decline) -> Refusal:
+        return Refusal(rule, node.name, node.op, reason.code, reason.text, graph.name)
+
+    alone = ("select", Decline("unsupported", "it has a kernel only as part of a larger pattern"))
+    for node in graph.ordered():
+        if node.rule and node.op.startswith("_Mkl"):
+            sources = tuple(node.sources)
+            report.rewrites.append(Rewrite(node.rule, node.name, node.op, sources, graph.name))
+        elif node.op in KERNELS and node.sources:
+            reason = engine.refusals.get(node) or engine.declined.get(node) or alone
+            report.refusals.append(refusal(node, *reason))
+    report.declined_fusions += [refusal(node, *reason) for node, reason in engine.declined.items()]

@@ -1,0 +1,123 @@
+"""What can be fused after an op: an affine chain, then a residual add, then an activation."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from ..graph import shapes
+from ..graph.engine import Decline, Match
+from ..graph.ir import Node, Value
+from ..targets.specs import Activation, Spec, Tail
+from ..targets.target import Target
+from .activations import activations_of
+from .affine import Step, affine_of, step_of
+
+_LONGEST_CHAIN = 12
+_MOST_READERS = 4
+
+# The `fused_ops` of the nodes that Grappler's remapper makes.
+_REMAPPER_ACTIVATIONS = {
+    **{name: name for name in ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")},
+    "GeluExact": "GeluErf",
+    "GeluApproximate": "GeluTanh",
+    "_MklSwish": "Swish",
+    "_FusedHardSwish": "HardSwish",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """A tail found so far, which ends in `value`."""
+
+    value: Value
+    nodes: tuple[Node, ...] = ()
+    steps: tuple[Step, ...] = ()
+    addend: Value | None = None
+    addend_fits: bool = True
+    activation: Activation | None = None
+
+    def then(self, nodes: Sequence[Node], **changes: object) -> Growth:
+        grown = {"value": nodes[-1].output, "nodes": (*self.nodes, *nodes)} | changes
+        return dataclasses.replace(self, **grown)  # type: ignore[arg-type]
+
+    def activated(self) -> Iterator[Growth]:
+        yield self
+        if self.activation is None:
+            for nodes, activation in activations_of(self.value):
+                yield self.then(nodes, activation=activation)
+
+    def summed(self) -> Iterator[Growth]:
+        for node in _readers(self.value) if not (self.addend or self.activation) else ():
+            others = [value for value in node.inputs if value is not self.value]
+            adds_two = node.op in ("Add", "AddV2", "AddN") and len(node.inputs) == 2
+            if adds_two and len(others) == 1 and shapes.may_be_equal(self.value, others[0]):
+                fits = shapes.same_shape(self.value, others[0])
+                yield self.then([node], addend=others[0], addend_fits=fits)
+
+    def stepped(self) -> Iterator[Growth]:
+        if not (self.addend or self.activation) and len(self.steps) < _LONGEST_CHAIN:
+            for node in _readers(self.value):
+                if step := step_of(node, self.value):
+                    yield self.then([node], steps=(*self.steps, step))
+
+
+def _readers(value: Value) -> list[Node]:
+    return [node for node, _ in itertools.islice(value.uses, _MOST_READERS)]
+
+
+def already_fused(node: Node) -> Growth | Decline:
+    """The tail that a `_Fused*` node has inside it; for any other node, an empty one."""
+    start, args = Growth(node.output), node.inputs[2:]
+    if not node.op.startswith("_Fused"):
+        return start
+    names = node.attr("fused_ops")
+    unknown = Decline("unsupported", f"the fused ops {names} are not a known list")
+    if names[:1] == ["BiasAdd"] and args:
+        step = Step("AddV2", args[:1])
+    elif names[:1] == ["FusedBatchNorm"] and len(args) == 4:
+        step = Step("Norm", args, node.attr("epsilon"))
+    else:
+        return unknown
+    channels = node.output.channels
+    if not channels or any(value.shape != (channels,) for value in step.operands):
+        return Decline("unknown-shape", "the fused vectors' sizes are not known to fit")
+    names, args = names[1:], args[len(step.operands) :]
+    addend = args.pop() if names[:1] == ["Add"] and args else None
+    names = names[bool(addend) :]
+    if args or len(names) > 1 or (names and names[0] not in _REMAPPER_ACTIVATIONS):
+        return unknown
+    activation = None
+    if names:
+        activation = Activation(_REMAPPER_ACTIVATIONS[names[0]], node.attr("leakyrelu_alpha"))
+    return dataclasses.replace(start, steps=(step,), addend=addend, activation=activation)
+
+
+def tails(start: Growth, *, sums: bool) -> list[Growth]:
+    """Every tail that grows from `start`, longest first."""
+    found: list[Growth] = []
+    chain: Growth | None = start
+    while chain is not None:
+        for base in [chain, *(chain.summed() if sums else ())]:
+            found += base.activated()
+        if len(chain.value.uses) > 1 and chain is not start:
+            # The engine will refuse to go on from here; one more step lets it say why.
+            found += chain.stepped()
+            break
+        chain = next(chain.stepped(), None)
+    return sorted(found, key=lambda growth: -len(growth.nodes))
+
+
+def with_tails(
+    heads: Sequence[tuple[Sequence[Node], Spec]], found: Sequence[Growth], target: Target
+) -> Iterator[Match]:
+    """A match for each tail after each head: the nodes before the tail, and their spec."""
+    for growth in found:
+        affine = affine_of(growth.steps, growth.value)
+        for nodes, spec in heads:
+            if isinstance(affine, Decline):
+                yield Match([*nodes, *growth.nodes], affine)
+                continue
+            tail = Tail(affine, growth.addend, growth.addend_fits, growth.activation)
+            yield Match([*nodes, *growth.nodes], target.lower(dataclasses.replace(spec, tail=tail)))

@@ -1,0 +1,145 @@
+"""Lowers specs to this package's op library.
+
+Layout-dependent ops are built with their data inputs only; the layout pass adds the metadata.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from .._config import Config
+from ..graph.builder import Builder
+from ..graph.engine import Build, Decline
+from ..graph.ir import Value
+from . import specs
+from .table import BINARY_OPS, KERNELS, LAYOUT_OPS
+
+_PLAIN_INPUT = Decline("plain-input", "no input comes from a layout-dependent op")
+_POST_OP = Decline("non-finite", "oneDNN's fused activations do not keep NaN")
+
+
+def _continues_region(values: Sequence[Value]) -> bool:
+    return any(value.node.op in LAYOUT_OPS for value in values)
+
+
+def is_stable(value: Value) -> bool:
+    """Whether the tensor keeps its address exactly as long as it keeps its content.
+
+    That holds for constants and resource variables, but not for ref variables or fed arrays.
+    """
+    views = ("Identity", "Reshape", "Squeeze", "ExpandDims", "Enter")
+    while value.node.op in views and not value.node.fed:
+        value = value.node.inputs[0]
+    return value.node.op in ("Const", "ReadVariableOp") and not value.node.fed
+
+
+def _fused(op: str, inputs: Sequence[Value], tail: specs.Tail, **attrs: Any) -> Build:
+    def build(b: Builder) -> Value:
+        parts = zip(("Scale", "Bias", "Add"), [*tail.affine.vectors(b), tail.addend], strict=True)
+        args = {name: value for name, value in parts if value is not None}
+        activation = tail.activation or specs.Activation("None")
+        return b.op(
+            op,
+            [*inputs, *args.values()],
+            num_args=len(args),
+            fused_ops=list(args),
+            activation=activation.name,
+            alpha=activation.alpha,
+            **attrs,
+        )
+
+    return build
+
+
+@functools.singledispatch
+def lower(spec: specs.Spec, config: Config) -> Build | Decline:
+    raise NotImplementedError(type(spec))
+
+
+@lower.register
+def _conv(spec: specs.Conv, config: Config) -> Build | Decline:
+    channel_blocked = config.layout == "channel_blocked"
+    if config.exact_non_finite and spec.tail.activation:
+        shape = spec.filter.shape or (None,) * 4
+        ungrouped = shape[3] == 1 if spec.depthwise else shape[2] == (spec.x.channels or -1)
+        if channel_blocked or config.algorithm == "onednn" or not ungrouped:
+            return _POST_OP
+    return _fused(
+        "_MklBlockedConv",
+        [spec.x, spec.filter],
+        spec.tail,
+        strides=spec.strides,
+        dilations=spec.dilations,
+        padding=spec.padding,
+        pads=spec.pads,
+        depthwise=spec.depthwise,
+        stable_weights=is_stable(spec.filter),
+        algorithm=config.algorithm,
+        channel_blocked=channel_blocked,
+    )
+
+
+@lower.register
+def _dense(spec: specs.Dense, config: Config) -> Build | Decline:
+    if not is_stable(spec.weights):
+        return Decline("unsupported", "the right-hand matrix is not a constant or a variable")
+    if config.exact_non_finite and spec.tail.activation and config.algorithm == "onednn":
+        return _POST_OP
+    return _fused(
+        "_MklPackedMatMul",
+        [spec.x, spec.weights],
+        spec.tail,
+        transpose_b=spec.transposed,
+        stable_weights=True,
+        algorithm=config.algorithm,
+    )
+
+
+@lower.register
+def _pool(spec: specs.Pool, config: Config) -> Build | Decline:
+    attrs = {"strides": spec.strides, "padding": spec.padding, "pads": spec.pads}
+    return lambda b: b.op(f"_MklBlocked{spec.kind}Pool", [spec.x], ksize=spec.window, **attrs)
+
+
+@lower.register
+def _global_pool(spec: specs.GlobalPool, config: Config) -> Build | Decline:
+    if spec.kind == "Max" and config.exact_non_finite:
+        return Decline("non-finite", "the pooling kernel ignores NaN")
+    return lambda b: b.op(f"_MklBlockedGlobal{spec.kind}Pool", [spec.x], keep_dims=spec.keep_dims)
+
+
+@lower.register
+def _pointwise(spec: specs.Pointwise, config: Config) -> Build | Decline:
+    affine, activation = spec.tail.affine, spec.tail.activation
+    saves_a_pass = (affine.scales and affine.shifts) or (activation and activation.composed)
+    if not saves_a_pass and not _continues_region([spec.x]):
+        return _PLAIN_INPUT
+    return _fused("_MklBlockedAffine" if affine else "_MklBlockedActivation", [spec.x], spec.tail)
+
+
+@lower.register
+def _concat(spec: specs.Concat, config: Config) -> Build | Decline:
+    if not _continues_region(spec.parts):
+        return _PLAIN_INPUT
+    return _fused("_MklBlockedConcat", [*spec.parts, spec.axis], spec.tail, N=len(spec.parts))
+
+
+@lower.register
+def _layer_norm(spec: specs.LayerNorm, config: Config) -> Build | Decline:
+    return _fused("_MklRowLayerNorm", [spec.x], spec.tail, epsilon=spec.epsilon)
+
+
+@lower.register
+def _rename(spec: specs.Rename, config: Config) -> Build | Decline:
+    node = spec.node
+    op = KERNELS[node.op].blocked
+    if op == "_MklRowSoftmax":
+        return lambda b: b.op(op, node.inputs)
+    if op not in BINARY_OPS and op != "_MklBlockedAddN":
+        return Decline("unsupported", "the op library has no kernel for this form of the op")
+    if not _continues_region(node.inputs):
+        return _PLAIN_INPUT
+    attrs: dict[str, Any] = {} if op in BINARY_OPS else {"N": len(node.inputs)}
+    return lambda b: b.op(op, node.inputs, **attrs)

@@ -1,0 +1,240 @@
+"""Lowers specs to the name-change and fused kernels in the TensorFlow wheel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from .._config import Config
+from ..graph import ops
+from ..graph.builder import Builder
+from ..graph.engine import Build, Decline
+from ..graph.ir import Value
+from . import registry, specs
+from .table import BATCH_NORMS, KERNELS, QUANTIZED
+
+_COMMON = {name: name for name in ("Relu", "Relu6", "Elu")}
+# Our name for an activation, and the kernel's.
+_ACTIVATIONS = {
+    "Conv2D": _COMMON | {"LeakyRelu": "LeakyRelu", "Swish": "_MklSwish"},
+    "Conv2D+Add": _COMMON | {"LeakyRelu": "LeakyRelu"},
+    "Conv3D": _COMMON | {"LeakyRelu": "LeakyRelu"},
+    "Conv3D+Add": _COMMON | {"LeakyRelu": "LeakyRelu"},
+    "DepthwiseConv2dNative": _COMMON,
+    "MatMul": _COMMON
+    | {name: name for name in ("LeakyRelu", "Tanh", "Sigmoid")}
+    | {"GeluErf": "GeluExact", "GeluTanh": "GeluApproximate"},
+    "MatMul+Add": {},
+}
+_NON_FINITE = Decline("non-finite", "TensorFlow's oneDNN kernel treats NaN and Inf differently")
+
+
+def _unsupported(text: str) -> Decline:
+    return Decline("unsupported", text)
+
+
+def _kernel(b: Builder, op: str, inputs: Sequence[Value], **attrs: Any) -> Value:
+    return b.op(op, inputs, _kernel=registry.NAME_CHANGE, **attrs)
+
+
+def _fused_ops(family: str, tail: specs.Tail, config: Config) -> list[str] | Decline:
+    """The kernels take a few fixed lists, each of which starts with a bias."""
+    if tail.addend and not tail.addend_fits:
+        return Decline("unknown-shape", "the addend may broadcast")
+    names = _ACTIVATIONS.get(family + "+Add" * bool(tail.addend))
+    if names is None:
+        return _unsupported(f"TensorFlow's {family} kernel cannot fuse an add")
+    fused = ["BiasAdd", "Add"] if tail.addend else ["BiasAdd"]
+    if tail.activation is None:
+        return fused
+    if tail.activation.name not in names:
+        return _unsupported(f"TensorFlow's {family} kernel cannot fuse {tail.activation.name} here")
+    return _NON_FINITE if config.exact_non_finite else [*fused, names[tail.activation.name]]
+
+
+def _fold(
+    b: Builder, weights: Value, tail: specs.Tail, scale_shape: Sequence[int]
+) -> tuple[list[Value], dict[str, Any]]:
+    """The weights times the scale, the bias, and any addend; and the attributes for those."""
+    assert weights.dtype is not None
+    scale, bias = tail.affine.vectors(b)
+    if scale is not None:
+        weights = b.arithmetic("Mul", weights, b.reshape(scale, scale_shape))
+    bias = bias or b.constant(np.zeros(np.prod(scale_shape)), weights.dtype.as_numpy_dtype)
+    args = [bias, *([tail.addend] if tail.addend else [])]
+    alpha = tail.activation.alpha if tail.activation else 0.0
+    return [weights, *args], {"num_args": len(args), "leakyrelu_alpha": alpha}
+
+
+def _padding(spec: specs.Conv, window: Sequence[int]) -> dict[str, Any] | Decline:
+    if not any(spec.pads):
+        return {"padding": spec.padding}
+    pads = list(spec.pads)
+    for axis in range(len(window) if spec.padding == "SAME" else 0):
+        size = spec.x.shape and spec.x.shape[1 + axis]
+        if not size:
+            return Decline("unknown-shape", "SAME padding after a Pad needs a static image size")
+        size, stride = size + pads[2 * axis] + pads[2 * axis + 1], spec.strides[axis]
+        span = (window[axis] - 1) * spec.dilations[axis] + 1
+        missing = max(0, (size - 1) // stride * stride + span - size)
+        pads[2 * axis] += missing // 2
+        pads[2 * axis + 1] += missing - missing // 2
+    # oneDNN falls to its reference kernel when a window can lie wholly in the padding.
+    if len(window) != 2 or any(pad >= window[i // 2] for i, pad in enumerate(pads)):
+        return _unsupported("TensorFlow's kernel is slow or wrong with this much padding")
+    return {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *pads, 0, 0]}
+
+
+@functools.singledispatch
+def lower(spec: specs.Spec, config: Config) -> Build | Decline:
+    return _unsupported("TensorFlow has no oneDNN kernel for this form of the op")
+
+
+@lower.register
+def _conv(spec: specs.Conv, config: Config) -> Build | Decline:
+    weights = spec.filter.constant
+    if weights is None or (spec.tail.affine.scales and not spec.tail.affine.constant):
+        # With is_filter_const=false the kernel may fall to ref:any, some 400 times slower.
+        return Decline("variable-weights", "TensorFlow's kernel is safe only on a constant filter")
+    if spec.x.channels is None:
+        return Decline("unknown-shape", "the number of input channels is not known")
+    spatial = weights.ndim - 2
+    family = "DepthwiseConv2dNative" if spec.depthwise else f"Conv{spatial}D"
+    if spatial == 3 and spec.x.channels != weights.shape[-2]:
+        return _unsupported("TensorFlow's Conv3D kernel has no groups")
+    padding = _padding(spec, weights.shape[:spatial])
+    if isinstance(padding, Decline):
+        return padding
+    attrs = padding | {
+        "strides": [1, *spec.strides, 1],
+        "dilations": [1, *spec.dilations, 1],
+        "is_filter_const": True,
+    }
+    if not spec.tail:
+        return lambda b: _kernel(b, f"_MklNative{family}", [spec.x, spec.filter], **attrs)
+
+    # The fused depthwise op has no explicit padding and few activations. As groups it has both.
+    as_groups = spec.depthwise and spec.x.channels == weights.shape[2]
+    family = "Conv2D" if as_groups else family
+    fused = _fused_ops(family, spec.tail, config)
+    if isinstance(fused, Decline):
+        return fused
+    shape = (*weights.shape[:2], 1, weights[0, 0].size) if as_groups else weights.shape
+
+    def build(b: Builder) -> Value:
+        inputs, extra = _fold(b, b.reshape(spec.filter, shape), spec.tail, shape[-1:])
+        if family == "Conv2D":
+            extra["TArgs"] = [spec.filter.dtype] * extra["num_args"]
+        op = f"_MklNativeFused{family}"
+        return _kernel(b, op, [spec.x, *inputs], fused_ops=fused, **attrs, **extra)
+
+    return build
+
+
+@lower.register
+def _dense(spec: specs.Dense, config: Config) -> Build | Decline:
+    x, weights, tail = spec.x, spec.weights, spec.tail
+    if not tail and (not weights.is_constant or x.rank != 2):
+        return _rename(specs.Rename(node=spec.node, x=x), config)
+    if tail.affine.scales and not (weights.is_constant and tail.affine.constant):
+        return Decline("variable-weights", "a scale folds only into constant weights")
+    if not weights.is_static or x.shape is None or (x.rank != 2 and x.shape.count(None) > 1):
+        return Decline("unknown-shape", "the fused kernel needs more static sizes")
+    fused = _fused_ops("MatMul", tail, config)
+    if isinstance(fused, Decline):
+        return fused
+    depth, columns = weights.shape[:: -1 if spec.transposed else 1]  # type: ignore[index]
+    assert depth and columns
+    rows = [-1 if size is None else size for size in x.shape[:-1]]
+
+    def build(b: Builder) -> Value:
+        inputs, attrs = _fold(b, weights, tail, [columns, 1] if spec.transposed else [columns])
+        flat = x
+        if x.rank != 2:
+            flat = b.reshape(x, [-1, depth])
+            inputs[2:] = [b.reshape(addend, [-1, columns]) for addend in inputs[2:]]
+        attrs |= {"transpose_b": spec.transposed, "is_filter_const": weights.is_constant}
+        product = _kernel(b, "_MklNativeFusedMatMul", [flat, *inputs], fused_ops=fused, **attrs)
+        return product if x.rank == 2 else b.reshape(product, [*rows, columns])
+
+    return build
+
+
+@lower.register
+def _pool(spec: specs.Pool, config: Config) -> Build | Decline:
+    if any(spec.pads):
+        return _unsupported("TensorFlow's pooling kernel does not count padding as zeros")
+    if spec.kind == "Max" and config.exact_non_finite:
+        return _NON_FINITE
+    return _rename(specs.Rename(node=spec.node, x=spec.x), config)
+
+
+@lower.register
+def _global_pool(spec: specs.GlobalPool, config: Config) -> Build | Decline:
+    _, height, width, channels = spec.x.shape or (None,) * 4
+    if not (height and width and channels):
+        return Decline("unknown-shape", "TensorFlow's pooling kernel needs a static image size")
+
+    def build(b: Builder) -> Value:
+        window = {"ksize": [1, height, width, 1], "strides": [1] * 4, "padding": "VALID"}
+        pooled = _kernel(b, "_MklNativeAvgPool", [spec.x], **window)
+        return pooled if spec.keep_dims else b.reshape(pooled, [-1, channels])
+
+    return build
+
+
+@lower.register
+def _pointwise(spec: specs.Pointwise, config: Config) -> Build | Decline:
+    """An affine map is a batch norm with mean 0 and variance 1."""
+    affine, activation, channels = spec.tail.affine, spec.tail.activation, spec.x.channels
+    if not (affine.scales and affine.shifts and spec.x.rank == 4 and channels):
+        return _unsupported("TensorFlow's only kernel for this is a batch norm on images")
+    if activation and activation.name != "Relu":
+        return _unsupported(f"TensorFlow's batch norm kernel cannot fuse {activation.name}")
+    if activation and config.exact_non_finite:
+        return _NON_FINITE
+
+    def build(b: Builder) -> Value:
+        scale, bias = affine.vectors(b)
+        assert scale and bias
+        statistics = [b.constant(np.full(channels, value), np.float32) for value in (0, 1)]
+        attrs: dict[str, Any] = {"U": tf.float32, "epsilon": 0.0, "is_training": False}
+        if activation:
+            attrs |= {"activation_mode": "Relu", "num_side_inputs": 0}
+        op = "_MklNativeFusedBatchNorm" + ("Ex" if activation else "V3")
+        return _kernel(b, op, [spec.x, scale, bias, *statistics], **attrs)
+
+    return build
+
+
+@lower.register
+def _layer_norm(spec: specs.LayerNorm, config: Config) -> Build | Decline:
+    if spec.x.rank not in (2, 3) or not registry.has_kernel("_MklLayerNorm", "", {}):
+        return _unsupported("TensorFlow's layer norm kernel takes only ranks 2 and 3")
+
+    def build(b: Builder) -> Value:
+        vectors = [
+            given or b.constant(np.full(spec.x.channels or 0, neutral), np.float32)
+            for given, neutral in zip(spec.tail.affine.vectors(b), (1, 0), strict=True)
+        ]
+        return b.op("_MklLayerNorm", [spec.x, *vectors], epsilon=spec.epsilon)
+
+    return build
+
+
+@lower.register
+def _rename(spec: specs.Rename, config: Config) -> Build | Decline:
+    node = spec.node
+    op = KERNELS[node.op].native
+    if op is None or ("BatchNorm" in op and node.op not in BATCH_NORMS):
+        return _unsupported("TensorFlow has no oneDNN kernel for this op on its own")
+    if node.op == "Softmax" and config.exact_non_finite:
+        return _NON_FINITE
+    declared = {attr.name for attr in ops.definition(op).attr}
+    attrs = {name: value for name, value in node.attrs.items() if name in declared}
+    label = registry.QUANTIZED if node.op in QUANTIZED else registry.NAME_CHANGE
+    return lambda b: b.raw(op, node.inputs, attrs | ops.encode(op, _kernel=label))

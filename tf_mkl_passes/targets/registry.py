@@ -1,0 +1,37 @@
+"""What this TensorFlow and this CPU can run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import tensorflow as tf
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+from .. import _tf
+
+NAME_CHANGE = "MklNameChangeOp"
+QUANTIZED = "QuantizedMklOp"
+
+
+@functools.cache
+def _cpu_kernels(op: str, label: str) -> list[dict[str, set[int]]]:
+    return [
+        {c.name: set(c.allowed_values.list.type) for c in kernel.constraint}
+        for kernel in _tf.registered_kernels(op)
+        if kernel.device_type == "CPU" and kernel.label == label
+    ]
+
+
+def has_kernel(op: str, label: str, types: Mapping[str, tf.DType]) -> bool:
+    """Whether a CPU kernel with this label takes these values of the type attributes."""
+    return any(
+        all(t.as_datatype_enum in allowed[name] for name, t in types.items() if name in allowed)
+        for allowed in _cpu_kernels(op, label)
+    )
+
+
+def cpu_supports(dtype: tf.DType) -> bool:
+    """oneDNN has no fast kernel for 16-bit floats without these extensions."""
+    needed = {tf.bfloat16: "AVX512_SKX", tf.float16: "AVX512FP16"}.get(dtype)
+    return needed is None or bool(__cpu_features__.get(needed))

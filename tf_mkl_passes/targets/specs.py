@@ -1,0 +1,108 @@
+"""What a rule asks a target to compute. No spec names a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from ..graph.builder import Builder
+from ..graph.ir import Node, Value
+
+Pads = tuple[int, ...]  # before and after, for each spatial axis
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    name: str
+    alpha: float = 0.0  # LeakyRelu's slope
+    composed: bool = False  # written as several ops, so NaN and Inf may come out otherwise
+
+
+@dataclasses.dataclass(frozen=True)
+class Affine:
+    """x * scale + bias. `vectors` builds the two, one value a channel; either may be None."""
+
+    scales: bool = False
+    shifts: bool = False
+    constant: bool = True
+    vectors: Callable[[Builder], tuple[Value | None, Value | None]] = lambda b: (None, None)
+
+    def __bool__(self) -> bool:
+        return self.scales or self.shifts
+
+
+@dataclasses.dataclass(frozen=True)
+class Tail:
+    """What is fused after an op: activation(affine(x) + addend)."""
+
+    affine: Affine = Affine()
+    addend: Value | None = None
+    addend_fits: bool = True  # it is sure not to broadcast
+    activation: Activation | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.affine or self.addend or self.activation)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Spec:
+    node: Node  # the op at the heart of it
+    x: Value
+    tail: Tail = Tail()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Window(Spec):
+    """Channels last. `pads` are zeros around the image, added before `padding` applies."""
+
+    strides: Sequence[int]
+    padding: str  # SAME or VALID
+    pads: Pads
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Conv(Window):
+    filter: Value
+    dilations: Sequence[int]
+    depthwise: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pool(Window):
+    kind: str  # Max or Avg
+    window: Sequence[int]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GlobalPool(Spec):
+    kind: str
+    keep_dims: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dense(Spec):
+    """[..., K] times a matrix."""
+
+    weights: Value
+    transposed: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pointwise(Spec):
+    """A tail on its own."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Concat(Spec):
+    parts: Sequence[Value]
+    axis: Value
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LayerNorm(Spec):
+    epsilon: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Rename(Spec):
+    """The node as it is, on another kernel."""

@@ -1,0 +1,66 @@
+"""The ops that can be rewritten, and each target's kernel for them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Kernels(NamedTuple):
+    blocked: str | None = None
+    native: str | None = None
+
+
+def _rows(ops: str, blocked: str | None, native: str | None) -> dict[str, Kernels]:
+    """In a kernel's name, {} stands for the op's."""
+    return {
+        op: Kernels(blocked and blocked.format(op), native and native.format(op))
+        for op in ops.split()
+    }
+
+
+BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+ACTIVATION_OPS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Tanh", "Sigmoid")
+
+KERNELS = {
+    **_rows("Conv2D DepthwiseConv2dNative", "_MklBlockedConv", "_MklNative{}"),
+    **_rows("Conv3D MaxPool3D AvgPool3D", None, "_MklNative{}"),
+    **_rows("MatMul BatchMatMul BatchMatMulV2", "_MklPackedMatMul", "_Mkl{}"),
+    **_rows("Einsum Transpose", None, "_Mkl{}"),
+    **_rows("Softmax", "_MklRowSoftmax", "_Mkl{}"),
+    **_rows("MaxPool AvgPool", "_MklBlocked{}", "_MklNative{}"),
+    **_rows("Mean", "_MklBlockedGlobalAvgPool", "_MklNativeAvgPool"),
+    **_rows("Max", "_MklBlockedGlobalMaxPool", None),
+    **_rows(" ".join(BATCH_NORMS), "_MklBlockedAffine", "_MklNative{}"),
+    **_rows("Add AddV2", "_MklBlockedAdd", "_MklNativeFusedBatchNormV3"),
+    **_rows("Sub Mul", "_MklBlocked{}", "_MklNativeFusedBatchNormV3"),
+    **_rows("BiasAdd RealDiv", "_MklBlockedAffine", "_MklNativeFusedBatchNormV3"),
+    **_rows("Maximum SquaredDifference AddN", "_MklBlocked{}", None),
+    **_rows("Concat ConcatV2", "_MklBlockedConcat", None),
+    **_rows(" ".join(ACTIVATION_OPS), "_MklBlockedActivation", None),
+    **_rows("Erf Erfc Minimum", "_MklBlockedActivation", None),  # as part of an activation
+    **_rows("_FusedConv2D", "_MklBlockedConv", "_MklNativeFusedConv2D"),
+    **_rows("_FusedConv3D", None, "_MklNativeFusedConv3D"),
+    **_rows(
+        "_FusedDepthwiseConv2dNative", "_MklBlockedConv", "_MklNativeFusedDepthwiseConv2dNative"
+    ),
+    **_rows("_FusedMatMul", "_MklPackedMatMul", "_MklNativeFusedMatMul"),
+}
+
+# Judged by these attributes instead of T.
+QUANTIZED_TYPE_ATTRS = ("Tinput", "Tfilter", "T1", "T2")
+QUANTIZED = _rows(
+    "QuantizeV2 Dequantize QuantizedConv2D QuantizedMaxPool QuantizedAvgPool", None, "_Mkl{}"
+)
+KERNELS |= QUANTIZED
+
+BINARY_OPS = frozenset(f"_MklBlocked{op}" for op in "Add Sub Mul Maximum SquaredDifference".split())
+# These take and return a metadata tensor for each data tensor.
+LAYOUT_OPS = frozenset(
+    {row.blocked for row in KERNELS.values() if row.blocked and "Blocked" in row.blocked}
+    | {"_MklInputConversion"}
+)
+# Everything that a graph can hold only where the op library is loaded.
+LIBRARY_OPS = frozenset(
+    {row.blocked for row in KERNELS.values() if row.blocked}
+    | {"_MklInputConversion", "_MklToTf", "_MklRowLayerNorm"}
+)

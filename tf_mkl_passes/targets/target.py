@@ -1,0 +1,74 @@
+"""Choosing a target, and asking it for a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from .._config import Config
+from .._errors import Error, warn_once
+from ..graph.engine import Build, Decline
+from ..graph.ir import Node
+from ..kernels.loader import op_library
+from . import blocked, native, registry, specs
+from .table import KERNELS
+
+TARGETS = ("auto", "blocked", "native")
+_NAME_CHANGE_TYPES = (tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bfloat16, tf.float16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """What the rules consult. `blocked` falls to `native` for whatever it lacks."""
+
+    name: str
+    config: Config
+
+    @classmethod
+    def named(cls, name: str, config: Config) -> Target:
+        """The target that `name` means on this machine."""
+        if name not in TARGETS:
+            raise Error(f"target must be one of {', '.join(TARGETS)}, not {name!r}")
+        if name == "native":
+            return cls(name, config)
+        if (problem := op_library().problem) is None:
+            return cls("blocked", config)
+        if name == "blocked":
+            raise Error(f"the blocked target is not available: {problem}")
+        warn_once(f"using the slower native target: {problem}")
+        return cls("native", config)
+
+    def has_blocked_kernel(self, node: Node) -> bool:
+        listed = KERNELS[node.op].blocked is not None
+        return self.name == "blocked" and listed and node.attr("T") == tf.float32
+
+    def has_native_kernel(self, node: Node) -> bool:
+        op, dtype = KERNELS[node.op].native, node.attr("T")
+        if op is None or dtype not in _NAME_CHANGE_TYPES:
+            return False
+        return registry.has_kernel(op, registry.NAME_CHANGE, {"T": dtype})
+
+    def lower(self, spec: specs.Spec) -> Build | Decline:
+        activation = spec.tail.activation
+        if activation and activation.composed and self.config.exact_non_finite:
+            return Decline("non-finite", "the ops of this activation may treat Inf differently")
+        if not self.has_blocked_kernel(spec.node):
+            return self._native(spec)
+        first = blocked.lower(spec, self.config)
+        if not isinstance(first, Decline) or first.code != "unsupported":
+            return first
+        return self._native(spec) if self.has_native_kernel(spec.node) else first
+
+    def _native(self, spec: specs.Spec) -> Build | Decline:
+        build = native.lower(spec, self.config)
+        if isinstance(build, Decline):
+            return build
+        # TensorFlow's kernels raise, abort or answer wrongly on some empty tensors.
+        values = [spec.x, *spec.node.inputs, spec.node.output]
+        if any(0 in (value.shape or ()) for value in values):
+            return Decline("unsupported", "TensorFlow's oneDNN kernels mishandle empty tensors")
+        guarded = self.config.guard_empty or self.name == "blocked"
+        if guarded and not all(value.is_static for value in values):
+            return Decline("maybe-empty", "TensorFlow's kernel is unsafe if a tensor is empty")
+        return build
