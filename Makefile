@@ -22,7 +22,7 @@ demo: setup
 	$(BIN)/tf-mkl-passes demo
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

@@ -32,4 +32,6 @@ def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote in one of ours."""
     lines = str(getattr(error, "message", error)).strip().splitlines()
+    if lines[:1] == ["Graph execution error:"]:  # TensorFlow gives the cause after a traceback
+        lines = [line for line in lines if line[:1].strip()][-1:]
     return lines[0][:300] if lines else type(error).__name__

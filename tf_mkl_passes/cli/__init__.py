@@ -1,2 +1,45 @@
-def main():
-    pass
+"""The command line: argument parsing and printing only. Private.
+
+Commands import TensorFlow when they run, so that `--help` is quick.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from .._errors import Error
+from .compare import compare
+from .demo import demo
+from .doctor import doctor
+from .rewrite import rewrite
+
+BAD_INPUT = 2
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            click.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
+            sys.exit(BAD_INPUT)
+
+
+@click.group(cls=_Commands, commands=[rewrite, compare, demo, doctor])
+@click.version_option(package_name="tf-mkl-passes")
+@click.pass_context
+def main(ctx: click.Context) -> None:
+    """Makes TensorFlow models faster on a CPU by rewriting them to oneDNN ops.
+
+    Exit status: 0 success, 1 outputs differ, 2 bad input or usage.
+    """
+    if ctx.invoked_subcommand != "run":
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)
+        warnings.formatwarning = lambda message, *args, **kwargs: f"warning: {message}\n"

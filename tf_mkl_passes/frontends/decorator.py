@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from .. import _tf
 from .._config import Config, ConfigSource
 from .._errors import FallbackWarning, first_line
 from .._report import Refusal, Report, Result
@@ -24,13 +23,14 @@ from ..passes import library
 from ..passes.freeze import freeze as freeze_variables
 from ..passes.gates import JIT_COMPILE
 from ..targets.target import Target
+from . import tracing
 
 # Larger constants are captured instead: TensorFlow keeps several copies of a function's body.
 _LARGEST_EMBEDDED_BYTES = 16 << 10
 _FLOATS = (tf.float32, tf.float64)
 
 
-class Function(_tf.TracingFunction):
+class Function(tracing.TracingFunction):
     def explain(self, *args: Any, **kwargs: Any) -> Result:
         """The rewritten graph for these arguments, and the report on it."""
         return self.get_concrete_function(*args, **kwargs)._mkl_explain()
@@ -60,7 +60,7 @@ def _rewrite_trace(target: Target, freeze: bool, concrete: Any) -> None:
     try:
         body, report = _Trace(concrete, target).rewrite(freeze)
         if body is not None:
-            _tf.replace_body(concrete, body)
+            tracing.replace_body(concrete, body)
     except Exception as error:  # the user's function is fine, and must go on working
         body, text = None, f"{type(error).__name__}: {first_line(error)}"
         report = Report(target.name, refusals=[Refusal("function", stock.name, "", "failed", text)])
@@ -72,7 +72,7 @@ def _rewrite_trace(target: Target, freeze: bool, concrete: Any) -> None:
     )
 
 
-def _embedded(body: _tf.Body) -> Any:
+def _embedded(body: tracing.Body) -> Any:
     """The body with its captured weights as constants, so that it stands alone."""
     graph_def = tf.compat.v1.GraphDef()
     graph_def.CopyFrom(body.graph_def)
@@ -93,13 +93,14 @@ class _Trace:
     # Arrays that view an eager tensor's buffer, by address, so that none is copied.
     tensors: dict[int, Any] = dataclasses.field(default_factory=dict)
 
-    def rewrite(self, freeze: bool) -> tuple[_tf.Body | None, Report]:
+    def rewrite(self, freeze: bool) -> tuple[tracing.Body | None, Report]:
         """No body means that the function is best left as it is."""
         graph = self.concrete.graph
         fetches = [t.name for t in graph.outputs] + [f"^{op.name}" for op in graph.control_outputs]
-        program = Program(graph.as_graph_def(add_shapes=True), fetches)
+        feeds = [tensor.name for tensor in graph.inputs]  # a small capture is a Const
+        program = Program(graph.as_graph_def(add_shapes=True), fetches, feeds)
         report = library.new_report(program, self.target)
-        if _tf.is_compiled(self.concrete):
+        if tracing.is_compiled(self.concrete):
             for each in program.graphs():
                 library.refuse_all(each, JIT_COMPILE, report)
             report.ops_after = report.ops_before
@@ -108,7 +109,7 @@ class _Trace:
         self._inline_captured_constants(program)
         frozen = self._freeze(program, report) if freeze else {}
         library.optimize(program, self.target, report)
-        if not report.rewrites and not frozen:
+        if not (report.rewrites or frozen or "fold-empty-product" in report.simplifications):
             report.ops_after, report.simplifications = report.ops_before, Counter()
             return None, report
 
@@ -121,7 +122,7 @@ class _Trace:
         graph_def = program.to_graph_def(rename_functions=True)
         controls = [node.name for node in main.sink.controls]
         inline = suits_one_thread(program)
-        return _tf.Body(
+        return tracing.Body(
             graph_def, controls, program.new_names, weights, frozen, dropped, inline
         ), report
 
@@ -133,9 +134,9 @@ class _Trace:
         return array
 
     def _inline_captured_constants(self, program: Program) -> None:
-        for tensor, placeholder in _tf.captures(self.concrete):
+        for tensor, placeholder in tracing.captures(self.concrete):
             node = program.main.nodes[placeholder.op.name]
-            if tensor.dtype in _FLOATS and not tf.is_symbolic_tensor(tensor):
+            if tensor.dtype in (*_FLOATS, tf.int32, tf.int64) and not tf.is_symbolic_tensor(tensor):
                 constant = Node.constant(f"{node.name}/value", self._view(tensor), node.device)
                 program.main.add(constant)
                 for reader, slot in list(node.output.uses):
@@ -143,7 +144,7 @@ class _Trace:
 
     def _freeze(self, program: Program, report: Report) -> dict[str, Any]:
         """Returns the value of each frozen variable, by the name of its placeholder."""
-        handles = {inner.op.name: outer for outer, inner in _tf.captures(self.concrete)}
+        handles = {inner.op.name: outer for outer, inner in tracing.captures(self.concrete)}
         handles = {name: outer for name, outer in handles.items() if outer.dtype == tf.resource}
         values = {}
 
@@ -157,13 +158,15 @@ class _Trace:
                 return self._view(values[name])
 
         nodes = {program.main.nodes[name]: name for name in handles}
-        freeze_variables(program, nodes, value_of, report)
+        freeze_variables(program, nodes, value_of, report, [program.main.sink])
         return values
 
     def _capture_large_constants(self, program: Program) -> dict[str, Any]:
         weights = {}
         for node in program.main.nodes.values():
-            if node.op != "Const" or node.output.dtype not in _FLOATS or node.controls:
+            if not node.outputs or not node.output.is_constant or node.controls:
+                continue
+            if node.output.dtype not in (*_FLOATS, tf.int32, tf.int64):
                 continue
             array = node.array
             if array.nbytes <= _LARGEST_EMBEDDED_BYTES:

@@ -97,7 +97,7 @@ class Engine:
         inside, last = set(nodes), nodes[-1]
         if len({node.device for node in nodes}) > 1:
             return Decline("mixed-devices", "the pattern's nodes are on different devices")
-        if len({node.attr("T") for node in nodes if "T" in node.attrs}) > 1:
+        if len({node.attrs["T"].type for node in nodes if "T" in node.attrs}) > 1:
             return Decline("mixed-types", "the pattern's nodes have different types")
         for node in nodes:
             if node.fed:
@@ -143,10 +143,13 @@ class Engine:
             result.batch = last.output.batch
             if result.shape is None:
                 result.shape = last.output.shape
-            if result.node.op != "Const":
-                kernels = [node for node in builder.made if node.op.startswith("_Mkl")]
-                for heir in kernels or [result.node]:
-                    heir.sources = {name: None for node in nodes for name in node.sources}
-        self.graph.prune([*orphans, *(node for node in builder.made if node is not result.node)])
+        unused = [node for node in builder.made if node is not result.node]
+        pruned = self.graph.prune([*orphans, *unused])
+        if is_new and result.node.op != "Const":
+            # A kernel that the rule read past, and so left unused, is part of the new one too.
+            absorbed = [*(node for node in pruned if node.op.startswith("_Mkl")), *nodes]
+            kernels = [node for node in builder.made if node.op.startswith("_Mkl")]
+            for heir in kernels or [result.node]:
+                heir.sources = {name: None for node in absorbed for name in node.sources}
         self.fired[rule] += 1
         return True

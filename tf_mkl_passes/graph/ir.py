@@ -180,15 +180,15 @@ class Graph:
         """Whether callers know this node by name."""
         return node.name in self.pinned
 
-    def prune(self, candidates: Iterable[Node]) -> int:
+    def prune(self, candidates: Iterable[Node]) -> list[Node]:
         """Removes those candidates that nothing needs, and then what only they needed."""
-        stack, removed = list(candidates), 0
+        stack, removed = list(candidates), []
         while stack:
             node = stack.pop()
             if node in self and next(node.readers(), None) is None and not self._is_root(node):
                 stack += node.producers()
                 self.remove(node)
-                removed += 1
+                removed.append(node)
         return removed
 
     @staticmethod

@@ -12,6 +12,7 @@ from . import ops
 from .ir import Graph, Node, Shape, Value
 
 SHAPES = "_output_shapes"
+RULE = "_mkl_rule"  # lets `compare` say which rule made a node
 _COLOCATION = "_class"
 
 
@@ -162,6 +163,8 @@ def _write_node(graph: Graph, node: Node, proto: Any, name: Callable[[Value], st
         groups[:] = [g for g in groups if g.decode().removeprefix("loc:@") in graph.nodes]
         if not groups:
             del proto.attr[_COLOCATION]
+    if node.rule and node.sources:
+        proto.attr[RULE].s = node.rule.encode()
     if node.op == "Const" and "value" not in node.attrs:
         proto.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(node.array))
     elif node.proto is None and node.outputs:

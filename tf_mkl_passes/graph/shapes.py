@@ -126,6 +126,9 @@ def _trace_batch(node: Node) -> None:
         return
     if node.op in _KEEPS_BATCH or (node.op == "MatMul" and not node.attr("transpose_a")):
         node.output.batch = node.inputs[0].batch
+    elif node.op == "Pad" and (pads := node.inputs[1].constant) is not None:
+        if not pads.ravel()[:2].any():
+            node.output.batch = node.inputs[0].batch
     elif node.op in _BROADCASTS:
         rank = node.output.rank
         spanning = {v.batch for v in node.inputs if v.shape and v.rank == rank and v.shape[0] != 1}

@@ -139,4 +139,5 @@ def affine_of(steps: Sequence[Step], x: Value) -> Affine | Decline:
         *_, (scale, bias) = _compose(steps, read, lambda n: b.constant(n, np.float32), b.arithmetic)
         return spread(scale), spread(bias)
 
-    return Affine(any(s.scales for s in steps), any(s.shifts for s in steps), constant, vectors)
+    scales, shifts = any(s.scales for s in steps), any(s.shifts for s in steps)
+    return Affine(scales, shifts, constant, sum(1 + (s.op == "Norm") for s in steps), vectors)

@@ -27,15 +27,16 @@ def freeze(
     handles: Mapping[Node, Variable],
     value_of: Callable[[Variable, tf.DType], np.ndarray | None],
     report: Report,
+    roots: Sequence[Node],
     entry_points: Mapping[str, Sequence[Variable | None]] = {},
 ) -> set[Variable]:
     """Returns the variables that were frozen, and records why the others were not.
 
-    `handles` are top-level nodes. Only what the top-level outputs need counts as a use, so a saver
+    `handles` are top-level nodes. Only what the top-level `roots` need counts as a use, so a saver
     does not keep a variable live. `entry_points` are functions that are called from outside, with
     the variable that each argument is.
     """
-    flow = _Flow(program, entry_points)
+    flow = _Flow(program, roots, entry_points)
     for node, variable in handles.items():
         flow.follow(program.main, node.output, variable)
     for name, variables in entry_points.items():
@@ -66,10 +67,15 @@ def freeze(
 class _Flow:
     """Where each variable's handle goes."""
 
-    def __init__(self, program: Program, entry_points: Mapping[str, Sequence[Variable]]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        roots: Sequence[Node],
+        entry_points: Mapping[str, Sequence[Variable]],
+    ) -> None:
         self._program = program
         self._entry_points = entry_points
-        self._needed = _ancestors(program.main.sink)
+        self._needed = _ancestors(roots)
         self._carries: dict[Value, Variable] = {}
         self._loop_bodies = {n.attr("body").name for n in self._callers() if "While" in n.op}
         self.reads: dict[Variable, list[tuple[Graph, Node, int]]] = {}
@@ -136,8 +142,8 @@ class _Flow:
         return (node for node in [*top, *inner] if self._of(node))
 
 
-def _ancestors(node: Node) -> Collection[Node]:
-    found, stack = {node}, [node]
+def _ancestors(roots: Sequence[Node]) -> Collection[Node]:
+    found, stack = set(roots), list(roots)
     while stack:
         fresh = [producer for producer in stack.pop().producers() if producer not in found]
         found.update(fresh)

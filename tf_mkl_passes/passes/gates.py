@@ -15,7 +15,6 @@ from ..targets import registry
 from ..targets.table import KERNELS, QUANTIZED, QUANTIZED_TYPE_ATTRS
 from ..targets.target import Target
 
-
 JIT_COMPILE = Decline("jit-compile", "XLA compiles it, and has no oneDNN ops")
 
 

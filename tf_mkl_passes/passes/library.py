@@ -27,13 +27,13 @@ def new_report(program: Program, target: Target) -> Report:
 
 
 def optimize(program: Program, target: Target, report: Report) -> None:
-    barred = _barred_functions(program)
+    barred = barred_functions(program)
     for graph in program.graphs():
         if reason := barred.get(graph.name):
             refuse_all(graph, reason, report)
         elif graph is program.main or any(node.op in KERNELS for node in graph.nodes.values()):
             _optimize_one(program, graph, target, report)
-    report.ops_after = count_ops(program)
+    report.ops_after += count_ops(program)
 
 
 def refuse_all(graph: Graph, reason: Decline, report: Report) -> None:
@@ -60,7 +60,7 @@ def _optimize_one(program: Program, graph: Graph, target: Target, report: Report
     report.refusals += part.refusals
 
 
-def _barred_functions(program: Program) -> dict[str, Decline]:
+def barred_functions(program: Program) -> dict[str, Decline]:
     roots: dict[Decline, list[str]] = {JIT_COMPILE: []}
     for name, definition in program.definitions.items():
         if is_compiled(definition.attr):

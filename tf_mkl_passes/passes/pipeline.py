@@ -22,6 +22,7 @@ SELECT = [
     pointwise.concat,
     pointwise.pointwise,
     renames.rename,
+    renames.gradient,
     renames.quantized,
 ]
 
@@ -32,7 +33,7 @@ def optimize(graph: Graph, target: Target) -> Report:
     if problem := shapes.infer(graph):
         report.refusals.append(Refusal("shapes", "", "", "no-shapes", problem, graph.name))
     engine, gates = Engine(graph), Gates(target)
-    dead = graph.prune(graph.nodes.values())
+    dead = len(graph.prune(graph.nodes.values()))
     # In TensorFlow 1 control flow a shape also says whether its branch is live.
     branches = any(node.op in ("Switch", "RefSwitch") for node in graph.nodes.values())
     engine.sweep(simplify.RULES + ([] if branches else simplify.SHAPE_RULES), None)

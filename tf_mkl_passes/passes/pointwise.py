@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from ..graph.engine import Decline, Match, rule
 from ..graph.ir import Node, Value
-from ..targets.specs import Concat, Pointwise
+from ..targets.specs import Concat, Pointwise, Spec
 from ..targets.table import ACTIVATION_OPS
 from ..targets.target import Target
 from .activations import activations_of
@@ -45,7 +44,11 @@ def pointwise(node: Node, target: Target) -> Iterator[Match]:
         start = Growth(x).then([node], steps=(step,))
         found += [(x, growth) for growth in tails(start, sums=False) if _keeps_its_digits(growth)]
     for source, growth in sorted(found, key=lambda pair: -len(pair[1].nodes)):
-        yield from with_tails([([], Pointwise(node=node, x=source))], [growth], target)
+        spec: Spec = Pointwise(node=node, x=source)
+        if parts := _parts_of(source):
+            # Read the parts instead: that is no more work, and often leaves the concat unused.
+            spec = Concat(node=node, x=source, parts=parts, axis=source.node.inputs[-1])
+        yield from with_tails([([], spec)], [growth], target)
 
 
 def _on_last_axis(axis: Value, result: Value) -> bool:
@@ -53,17 +56,13 @@ def _on_last_axis(axis: Value, result: Value) -> bool:
     return constant is not None and constant.ravel().tolist() in ([-1], [(result.rank or 0) - 1])
 
 
-def _flattened(parts: Sequence[Value]) -> list[Value]:
-    """Reads past inner concats on the last axis, so that a growing chain is not copied twice."""
-    flat: list[Value] = []
-    for part in parts:
-        inner = part.producer("_MklBlockedConcat")
-        bare = inner and not inner.attr("fused_ops") and inner.attr("activation") == "None"
-        if inner and bare and inner.rule and _on_last_axis(inner.inputs[-1], part):
-            flat += inner.inputs[:-1]
-        else:
-            flat.append(part)
-    return flat if len(flat) <= _MOST_PARTS else list(parts)
+def _parts_of(value: Value) -> Sequence[Value]:
+    """The inputs of the concat on the last axis, just made, that `value` is; if it is one."""
+    node = value.producer("_MklBlockedConcat")
+    if not node or not node.rule or node.attr("fused_ops") or node.attr("activation") != "None":
+        return ()
+    fits = len(node.inputs) <= _MOST_PARTS and _on_last_axis(node.inputs[-1], value)
+    return node.inputs[:-1] if fits else ()
 
 
 @rule("concat", ["Concat", "ConcatV2"])
@@ -73,7 +72,7 @@ def concat(node: Node, target: Target) -> Iterator[Match]:
         yield Match([node], Decline("unsupported", "the axis is not int32"))
         return
     if _on_last_axis(axis, node.output):
-        parts = _flattened(parts)
+        parts = [inner for part in parts for inner in _parts_of(part) or [part]]
     spec = Concat(node=node, x=parts[0], parts=parts, axis=axis)
     found = [
         growth for growth in tails(Growth(node.output), sums=False) if _keeps_its_digits(growth)

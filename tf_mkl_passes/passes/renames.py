@@ -21,6 +21,11 @@ def rename(node: Node, target: Target) -> Iterator[Match]:
         yield Match([node], target.lower(Rename(node=node, x=node.inputs[0])))
 
 
+@rule("gradient", ["Conv2DBackpropInput", "Conv2DBackpropFilter"])
+def gradient(node: Node, target: Target) -> Iterator[Match]:
+    yield Match([node], Decline("unsupported", "gradients are not rewritten"))
+
+
 @rule("quantized", QUANTIZED)
 def quantized(node: Node, target: Target) -> Iterator[Match]:
     yield Match([node], Decline("unsupported", "its oneDNN kernel rounds differently"))

@@ -58,6 +58,15 @@ def fold_shape(node: Node, _: object) -> Iterator[Match]:
         )
 
 
+@rule("fold-empty-product", ["MatMul"])
+def fold_empty_product(node: Node, _: object) -> Iterator[Match]:
+    """A sum of nothing is zero. Left in, TensorFlow's own fusion would lose the bias after it."""
+    result = node.output
+    if result.is_static and result.dtype and all(shapes.size(v) == 0 for v in node.inputs):
+        zeros = np.zeros(result.shape, result.dtype.as_numpy_dtype)  # type: ignore[arg-type]
+        yield Match([node], lambda b: b.constant(zeros))
+
+
 @rule("drop-identity", ["Identity", "StopGradient", "PreventGradient", "IdentityN"])
 def drop_identity(node: Node, _: object) -> Iterator[Match]:
     if node.inputs:
@@ -77,4 +86,4 @@ def drop_no_op(node: Node, _: object) -> Iterator[Match]:
 
 
 RULES = [fold_constant, drop_identity, drop_no_op]
-SHAPE_RULES = [fold_shape]
+SHAPE_RULES = [fold_shape, fold_empty_product]

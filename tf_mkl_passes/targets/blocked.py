@@ -21,7 +21,8 @@ _POST_OP = Decline("non-finite", "oneDNN's fused activations do not keep NaN")
 
 
 def _continues_region(values: Sequence[Value]) -> bool:
-    return any(value.node.op in LAYOUT_OPS for value in values)
+    """Only images are ever blocked."""
+    return any(value.node.op in LAYOUT_OPS and value.rank in (4, None) for value in values)
 
 
 def is_stable(value: Value) -> bool:
@@ -113,7 +114,7 @@ def _global_pool(spec: specs.GlobalPool, config: Config) -> Build | Decline:
 @lower.register
 def _pointwise(spec: specs.Pointwise, config: Config) -> Build | Decline:
     affine, activation = spec.tail.affine, spec.tail.activation
-    saves_a_pass = (affine.scales and affine.shifts) or (activation and activation.composed)
+    saves_a_pass = affine.passes > 1 or (activation and activation.composed)
     if not saves_a_pass and not _continues_region([spec.x]):
         return _PLAIN_INPUT
     return _fused("_MklBlockedAffine" if affine else "_MklBlockedActivation", [spec.x], spec.tail)

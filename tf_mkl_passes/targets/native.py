@@ -148,7 +148,7 @@ def _dense(spec: specs.Dense, config: Config) -> Build | Decline:
     if isinstance(fused, Decline):
         return fused
     depth, columns = weights.shape[:: -1 if spec.transposed else 1]  # type: ignore[index]
-    assert depth and columns
+    assert depth is not None and columns is not None
     rows = [-1 if size is None else size for size in x.shape[:-1]]
 
     def build(b: Builder) -> Value:

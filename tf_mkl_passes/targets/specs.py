@@ -25,6 +25,7 @@ class Affine:
     scales: bool = False
     shifts: bool = False
     constant: bool = True
+    passes: int = 0  # over the data, that the stock ops take
     vectors: Callable[[Builder], tuple[Value | None, Value | None]] = lambda b: (None, None)
 
     def __bool__(self) -> bool:

@@ -23,6 +23,7 @@ ACTIVATION_OPS = ("Relu", "Relu6", "LeakyRelu", "Elu", "Tanh", "Sigmoid")
 
 KERNELS = {
     **_rows("Conv2D DepthwiseConv2dNative", "_MklBlockedConv", "_MklNative{}"),
+    **_rows("Conv2DBackpropInput Conv2DBackpropFilter", None, "_MklNative{}"),
     **_rows("Conv3D MaxPool3D AvgPool3D", None, "_MklNative{}"),
     **_rows("MatMul BatchMatMul BatchMatMulV2", "_MklPackedMatMul", "_Mkl{}"),
     **_rows("Einsum Transpose", None, "_Mkl{}"),

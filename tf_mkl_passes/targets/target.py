@@ -7,7 +7,8 @@ import dataclasses
 import tensorflow as tf
 
 from .._config import Config
-from .._errors import Error, warn_once
+from .._errors import Error, nearest, warn_once
+from ..graph import ops
 from ..graph.engine import Build, Decline
 from ..graph.ir import Node
 from ..kernels.loader import op_library
@@ -15,6 +16,8 @@ from . import blocked, native, registry, specs
 from .table import KERNELS
 
 TARGETS = ("auto", "blocked", "native")
+# Listed by the recommender profile, though not every TensorFlow build defines them.
+_PSEUDO_OPS = ("Gelu", "GeluGrad", "_MklFusedBatchMatMulV2")
 _NAME_CHANGE_TYPES = (tf.float32, tf.float64, tf.complex64, tf.complex128, tf.bfloat16, tf.float16)
 
 
@@ -30,6 +33,13 @@ class Target:
         """The target that `name` means on this machine."""
         if name not in TARGETS:
             raise Error(f"target must be one of {', '.join(TARGETS)}, not {name!r}")
+        for op in (
+            *config.add_ops,
+            *config.remove_ops,
+            *(config.ops if config.ops != "all" else ()),
+        ):
+            if op not in _PSEUDO_OPS and ops.definition(op) is None:
+                raise Error(f"the config names {op!r}, which is not an op{nearest(op, KERNELS)}")
         if name == "native":
             return cls(name, config)
         if (problem := op_library().problem) is None:

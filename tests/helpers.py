@@ -1,0 +1,131 @@
+"""Most tests check the same two things: the numbers against eager TensorFlow, and the ops."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+
+import numpy as np
+import tensorflow as tf
+
+import tf_mkl_passes as mkl
+from tf_mkl_passes.verify.difference import difference
+
+v1 = tf.compat.v1
+CHANNEL_BLOCKED = mkl.Config(layout="channel_blocked")
+ONEDNN = mkl.Config(algorithm="onednn")
+_random = np.random.default_rng(0)
+
+
+def reseed():
+    global _random
+    _random = np.random.default_rng(0)
+
+
+def data(*shape):
+    return np.asarray(_random.standard_normal(shape), np.float32)
+
+
+def weights(*shape):
+    return data(*shape) / np.float32(max(1, np.prod(shape[:-1])) ** 0.5)
+
+
+def conv(cin, cout, k=3, strides=1, padding="SAME", **options):
+    w = weights(*((k, k) if isinstance(k, int) else k), cin, cout)
+    return lambda x: tf.nn.conv2d(x, w, strides, padding, **options)
+
+
+def assert_same(expected, actual):
+    flat = [tf.nest.flatten(x, expand_composites=True) for x in (expected, actual)]
+    for a, b in zip(*flat, strict=True):
+        problem = difference(a, b).problem
+        assert problem is None, problem
+
+
+def all_nodes(graph_def):
+    return [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+
+
+@dataclasses.dataclass
+class Rewritten:
+    graph_def: object
+    report: object
+
+    @property
+    def ops(self):
+        return Counter(node.op for node in all_nodes(self.graph_def))
+
+    @property
+    def compute(self):
+        """Op counts without plumbing, and with `_Mkl` and `Blocked` or `Native` cut off."""
+        plumbing = {"Const", "Placeholder", "Identity", "NoOp", "ReadVariableOp", "_MklToTf"}
+        return {
+            op.replace("_MklBlocked", "_").replace("_MklNative", "_").replace("_Mkl", "_"): count
+            for op, count in self.ops.items()
+            if op not in plumbing
+        }
+
+    def nodes(self, part):
+        return [node for node in all_nodes(self.graph_def) if part in node.op]
+
+    def node(self, name):
+        return next(node for node in self.graph_def.node if node.name == name)
+
+    def refused(self, op):
+        """The codes under which nodes of this op stayed stock."""
+        return {refusal.code for refusal in self.report.refusals if refusal.op == op}
+
+    def declined(self, op):
+        return {refusal.code for refusal in self.report.declined_fusions if refusal.op == op}
+
+
+def check(fn, *inputs, shapes=None, **options):
+    """Runs `fn` eagerly and rewritten. `shapes` makes an input signature."""
+    inputs = [tf.constant(x) for x in inputs]
+    if shapes:
+        specs = [tf.TensorSpec(s, x.dtype) for s, x in zip(shapes, inputs, strict=True)]
+        options["input_signature"] = specs
+    rewritten = mkl.function(fn, autograph=False, **options)
+    assert_same(fn(*inputs), rewritten(*inputs))
+    result = rewritten.explain(*inputs)
+    return Rewritten(result.graph_def, result.report)
+
+
+def graph_of(build):
+    with tf.Graph().as_default() as graph:
+        build()
+    return graph.as_graph_def()
+
+
+def run_graph(graph_def, outputs, feeds):
+    config = v1.ConfigProto(allow_soft_placement=True)
+    with tf.Graph().as_default(), v1.Session(config=config) as session:
+        tf.import_graph_def(graph_def, name="")
+        return session.run(outputs, feeds)
+
+
+def check_graph(graph_def, outputs, feeds, **options):
+    result = mkl.rewrite(graph_def, outputs, **options)
+    assert_same(run_graph(graph_def, outputs, feeds), run_graph(result.graph_def, outputs, feeds))
+    return Rewritten(result.graph_def, result.report)
+
+
+def rewritten(graph_def, outputs=None, **options):
+    """For graphs that this machine cannot run."""
+    result = mkl.rewrite(graph_def, outputs, **options)
+    return Rewritten(result.graph_def, result.report)
+
+
+def image(shape=(2, 7, 6, 5), dtype=tf.float32):
+    return v1.placeholder(dtype, shape, name="x")
+
+
+def python(script, *args, **environment):
+    """Runs a script in a fresh process, and returns what it printed."""
+    environment = {**os.environ, "PYTHONPATH": os.path.dirname(__file__), **environment}
+    command = [sys.executable, "-c", textwrap.dedent(script), *map(str, args)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=500)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout

@@ -1,0 +1,90 @@
+"""Options and printing that several commands share."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .._config import Config
+
+if TYPE_CHECKING:
+    from .._report import Report
+    from ..targets.target import Target
+
+
+def _names(ctx: click.Context, parameter: click.Parameter, text: str | None) -> list[str] | None:
+    return [name.strip() for name in (text or "").split(",") if name.strip()] or None
+
+
+def rewriting_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--target",
+            type=click.Choice(["auto", "blocked", "native"]),
+            default="auto",
+            show_default=True,
+        ),
+        click.option(
+            "--config", metavar="C", help="A profile (default, strict, recommender) or a TOML file."
+        ),
+        click.option(
+            "--outputs",
+            metavar="a:0,b:0",
+            callback=_names,
+            help="Tensors to keep. By default, the signatures' or those that nothing reads.",
+        ),
+        click.option("--freeze", is_flag=True, help="Turn variables into constants."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+json_option = click.option("--json", "json_path", metavar="F", help="Write the result as JSON.")
+
+
+def choose_target(name: str, config: str | None) -> Target:
+    settings = Config.load(config)  # a typing error should not wait for TensorFlow's import
+    from ..targets.target import Target
+
+    return Target.named(name, settings)
+
+
+def write_json(path: str | None, content: object) -> None:
+    from ..frontends.saving import write_report
+
+    if path:
+        write_report(path, json.dumps(content, indent=2) + "\n")
+
+
+def print_table(columns: Iterable[str], rows: Iterable[Iterable[object]], title: str = "") -> None:
+    """A column whose name starts with ">" is aligned right. Cells are never read as markup."""
+    table = Table(title=title or None, title_justify="left", box=box.SIMPLE_HEAD)
+    for name in columns:
+        table.add_column(
+            name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    if table.rows:
+        (console if console.is_terminal else Console(width=200)).print(table)
+
+
+def print_op_counts(report: Report, most: int = 14) -> None:
+    before, after = report.ops_before, report.ops_after
+    ranked = sorted(
+        before | after, key=lambda op: (not op.startswith("_Mkl"), -before[op] - after[op], op)
+    )
+    shown, rest = ranked[:most], ranked[most:]
+    rows = [(op, before[op], after[op]) for op in shown]
+    if rest:
+        rows.append((f"{len(rest)} others", *(sum(c[op] for op in rest) for c in (before, after))))  # type: ignore[arg-type]
+    print_table(["op", ">before", ">after"], [*rows, ("total", before.total(), after.total())])

@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import click
+
+from . import common
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, metavar="OUT", help="Where to write the result.")
+@common.rewriting_options
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+def rewrite(
+    model: str,
+    output: str,
+    target: str,
+    config: str | None,
+    outputs: list[str] | None,
+    freeze: bool,
+    force: bool,
+) -> None:
+    """Rewrite a GraphDef, MetaGraphDef, SavedModel or Keras file."""
+    chosen = common.choose_target(target, config)
+    from ..frontends import model_files, offline, saving
+    from ..targets.table import LIBRARY_OPS
+
+    saving.check_destination(model, output, force)
+    with model_files.open_model(model) as original:
+        rewritten, report = offline.rewrite_model(original, chosen, outputs, freeze)
+        saving.save_model(rewritten, output)
+
+    common.print_op_counts(report)
+    replaced = sum(len(entry.sources) for entry in report.rewrites)
+    click.echo(
+        f"Wrote the {rewritten.kind} {output} for the {report.target} target: "
+        f"{len(report.rewrites)} oneDNN ops replace {replaced} nodes, "
+        f"and {len(report.refusals)} candidates stay stock (`explain` says why)."
+    )
+    if LIBRARY_OPS & report.ops_after.keys():
+        click.echo("To load it, a program needs TensorFlow and `import tf_mkl_passes`.")
+    elif any(op.startswith("_Mkl") for op in report.ops_after):
+        click.echo("To load it, a program needs only TensorFlow, in a build with oneDNN.")
+    else:
+        click.echo("To load it, a program needs only TensorFlow.")

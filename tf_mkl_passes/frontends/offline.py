@@ -1,0 +1,145 @@
+"""Rewrites a model that was read from a file."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf import empty_pb2, message, unknown_fields
+
+from .._errors import Error
+from .._report import Report
+from ..graph import ops
+from ..graph.program import Program
+from ..graph.protos import split_name
+from ..passes import library
+from ..passes.freeze import freeze as freeze_variables
+from ..targets.target import Target
+from . import sessions
+from .graph_def import rewrite, unread_nodes
+from .model_files import PROTOBUF_LIMIT, Model
+from .signatures import components
+
+_VARIABLES = ("VarHandleOp", "VariableV2", "Variable")
+_INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
+
+
+def rewrite_model(
+    model: Model, target: Target, outputs: Sequence[str] | None = None, freeze: bool = False
+) -> tuple[Model, Report]:
+    if model.kind == "GraphDef":
+        if freeze and any(node.op in _VARIABLES for node in model.proto.node):
+            raise Error(
+                f"{model.path} is a GraphDef, which holds no values to freeze its variables"
+            )
+        result = rewrite(model.proto, outputs, target.name, target.config)
+        return Model(result.graph_def, model.path), result.report
+
+    rewritten, report = Model(copy.deepcopy(model.proto), model.path), Report(target.name)
+    for index, (old, new) in enumerate(zip(model.meta_graphs, rewritten.meta_graphs, strict=True)):
+        served = [*(outputs or ()), *_served_names(old)]
+        leaves = [] if outputs else [node.name for node in unread_nodes(old.graph_def)]
+        feeds = [name for s in old.signature_def.values() for name in _tensor_names(s.inputs)]
+        program = Program(old.graph_def, [*served, *feeds, *leaves, *_mentioned(old)], feeds)
+        report.ops_before += library.count_ops(program)
+        if freeze:
+            _freeze(model, index, program, served or leaves, report)
+        library.optimize(program, target, report)
+        if program.changed:
+            # A SavedModel's object graph knows functions by name, and its loader renames them.
+            renames = model.kind != "SavedModel"
+            new.graph_def.CopyFrom(program.to_graph_def(rename_functions=renames))
+            _declare_ops(new, report)
+    return rewritten, report
+
+
+def _tensor_names(infos: Any) -> list[str]:
+    return [part.name for key in sorted(infos) for _, part in components(key, infos[key])]
+
+
+def _served_names(meta_graph: Any) -> list[str]:
+    """What runs when the model is loaded and called."""
+    names = [
+        n for _, s in sorted(meta_graph.signature_def.items()) for n in _tensor_names(s.outputs)
+    ]
+    for key in _INIT_COLLECTIONS:
+        if key in meta_graph.collection_def:
+            names += meta_graph.collection_def[key].node_list.value
+    return names
+
+
+def _strings(serialized: bytes, depth: int = 8) -> Iterator[str]:
+    """Every string field in a message of unknown type."""
+    yield serialized.decode(errors="replace")
+    with contextlib.suppress(message.DecodeError):
+        for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(serialized)):
+            if isinstance(field.data, bytes) and depth:
+                yield from _strings(field.data, depth - 1)
+
+
+def _mentioned(meta_graph: Any) -> list[str]:
+    """The nodes that savers, assets, variables and control flow contexts refer to by name."""
+    parts = [meta_graph.saver_def, *meta_graph.asset_file_def, *meta_graph.collection_def.values()]
+    named = {text for part in parts for text in _strings(part.SerializeToString())}
+    nodes = {node.name for node in meta_graph.graph_def.node}
+    return sorted(name for name in named if split_name(name)[0] in nodes)
+
+
+def _declare_ops(meta_graph: Any, report: Report) -> None:
+    listed = meta_graph.meta_info_def.stripped_op_list.op
+    missing = report.ops_after.keys() - {op.name for op in listed} if listed else ()
+    listed.extend(filter(None, map(ops.definition, sorted(missing))))
+
+
+def _freeze(
+    model: Model, index: int, program: Program, served: Sequence[str], report: Report
+) -> None:
+    nodes = program.main.nodes
+    handles = {node: node.name for node in nodes.values() if node.op in _VARIABLES}
+    if not handles:
+        return
+    if model.checkpoint is None:
+        raise Error(f"{model.path} has variables, but no checkpoint to freeze them from")
+    total = 0
+    with sessions.load(model, index, initialize=False) as session:
+
+        def value_of(name: Any, dtype: tf.DType) -> np.ndarray | None:
+            nonlocal total
+            tensor = session.graph.get_tensor_by_name(f"{name}:0")
+            if tensor.dtype == tf.resource:
+                tensor = tf.raw_ops.ReadVariableOp(resource=tensor, dtype=dtype)
+            total += (tensor.shape.num_elements() or 0) * dtype.size
+            if total > PROTOBUF_LIMIT:
+                raise Error("the frozen graph would be past the 2 GB limit of protobuf")
+            with contextlib.suppress(tf.errors.FailedPreconditionError, tf.errors.NotFoundError):
+                return np.asarray(session.run(tensor)) if dtype.is_numeric else None
+            return None
+
+        entry_points = _entry_points(model.meta_graphs[index], program)
+        roots = [nodes[split_name(name)[0]] for name in served]
+        freeze_variables(program, handles, value_of, report, roots, entry_points)
+
+
+def _entry_points(meta_graph: Any, program: Program) -> dict[str, list[str | None]]:
+    """The functions that tf.saved_model.load exposes, and the variable that each argument is."""
+    exposed = {
+        name: list(function.bound_inputs)
+        for name, function in sorted(meta_graph.object_graph_def.concrete_functions.items())
+        if name in program.functions
+    }
+    # A signature's call shows which top-level node each of the saved objects is.
+    variables = {}
+    for call in program.main.nodes.values():
+        for bound in (exposed.get(callee, []) for callee in program.callees(call)):
+            for saved_object, value in zip(reversed(bound), reversed(call.inputs), strict=False):
+                if value.node.op in _VARIABLES:
+                    variables[saved_object] = value.node.name
+    return {
+        name: [None] * (len(program.functions[name].arguments) - len(bound))
+        + [variables.get(saved_object) for saved_object in bound]
+        for name, bound in exposed.items()
+    }

@@ -1,0 +1,257 @@
+"""Hooks into tf.function's tracing, and gives a concrete function a new body."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .._tf import (
+    atomic_function,
+    concrete_function,
+    context,
+    control_flow_util,
+    func_graph,
+    function_cache,
+    handle_data_util,
+    polymorphic_function,
+    tracing_compilation,
+)
+
+
+class _NotifyingCache(function_cache.FunctionCache):
+    """tf.function returns the object that it puts here, so a change made here is a change of it."""
+
+    def __init__(self, owner: TracingFunction) -> None:
+        super().__init__()
+        self._owner = weakref.ref(owner)
+
+    def add(self, fn: Any, context: Any = None) -> None:
+        owner = self._owner()
+        assert owner is not None
+        # A trace that creates variables is thrown away once they are initialised.
+        creating = context.scope_type == tracing_compilation.ScopeType.VARIABLE_CREATION
+        if not (creating and owner._created_variables):
+            owner._on_trace(fn)
+        super().add(fn, context)
+
+
+class TracingFunction(polymorphic_function.Function):
+    """A tf.function that hands each new concrete function to `_on_trace`."""
+
+    _on_trace: Callable[[Any], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._function_cache = _NotifyingCache(self)
+
+    @classmethod
+    def adopt(cls, function: Any, on_trace: Callable[[Any], None]) -> Any:
+        """Turns a tf.function that has not been called into one of these."""
+        function.__class__ = cls
+        function._function_cache = _NotifyingCache(function)
+        function._on_trace = on_trace
+        return function
+
+    def __get__(self, instance: Any, owner: Any) -> Any:
+        bound = super().__get__(instance, owner)
+        if isinstance(bound, TracingFunction):
+            bound._on_trace = self._on_trace
+        return bound
+
+
+def is_compiled(concrete: Any) -> bool:
+    return "_XlaMustCompile" in concrete._attrs and concrete._attrs["_XlaMustCompile"].b
+
+
+def captures(concrete: Any) -> list[tuple[Any, Any]]:
+    """Each tensor that the function closes over, and the placeholder that stands for it."""
+    graph = concrete.graph
+    return list(zip(graph.external_captures, graph.internal_captures, strict=True))
+
+
+@dataclasses.dataclass
+class Body:
+    """A new body for a concrete function. Its arguments and outputs have their old names."""
+
+    graph_def: Any
+    control_outputs: Sequence[str]
+    new_names: Mapping[str, str]  # of the library functions that changed
+    weights: Mapping[str, Any]  # more placeholders, and the eager tensors that they capture
+    frozen: Mapping[str, Any]  # captured variables that it no longer reads, and their values
+    dropped: Sequence[str]  # those of them whose placeholders are gone
+    single_threaded: bool
+
+
+def replace_body(concrete: Any, body: Body) -> None:
+    """Makes `concrete` run `body`, except where it is differentiated or compiled by XLA."""
+    stock = copy.copy(concrete)
+    stock._garbage_collector.release()
+    graph = _import(stock, body)
+    name = concrete_function._inference_name(graph.name)
+    atomic = atomic_function.from_func_graph(name, graph, stock._attrs, stock.function_type)
+    concrete.__class__ = _RewrittenFunction
+    concrete.__init__(atomic, shared_func_graph=False)
+    concrete._arg_keywords = stock._arg_keywords
+    concrete._num_positional_args = stock._num_positional_args
+    if body.single_threaded:
+        concrete._inference_function = _InlineCall(atomic)
+    original = concrete._original = _Original(stock, graph.inputs, body)
+    # Differentiating a graph swaps the call's function for one that also returns what the
+    # gradient needs. That one is made from the original ops.
+    concrete._delayed_rewrite_functions._rewrite_forward_and_call_backward = lambda *args: (
+        original.twin._get_gradient_function()(*args)
+    )
+
+
+class _RewrittenFunction(concrete_function.ConcreteFunction):
+    _original: _Original
+
+    def _call_flat(self, tensor_inputs: Any, captured_inputs: Any) -> Any:
+        if not context.executing_eagerly() and control_flow_util.GraphOrParentsInXlaContext(
+            tf.compat.v1.get_default_graph()
+        ):
+            return self._original.call([*tensor_inputs, *captured_inputs], self._original.snapshots)
+        return super()._call_flat(tensor_inputs, captured_inputs)
+
+    def _select_forward_and_backward_functions(self, *args: Any) -> Any:
+        call = super()._select_forward_and_backward_functions(*args)
+        if call._functions is self._delayed_rewrite_functions:
+            return call
+        return self._original.twin._select_forward_and_backward_functions(*args)
+
+
+class _InlineCall:
+    """Runs eager calls on the caller's thread, which saves two hand-overs to the inter-op pool."""
+
+    def __init__(self, atomic: Any) -> None:
+        self._atomic = atomic
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._atomic, name)
+
+    def call_preflattened(self, args: Any) -> Any:
+        options = context.context().function_call_options
+        before = options.executor_type
+        options.executor_type = before or "SINGLE_THREADED_EXECUTOR"
+        try:
+            return self._atomic.call_preflattened(args)
+        finally:
+            options.executor_type = before
+
+
+def _like(stock: Any) -> Any:
+    return func_graph.FuncGraph(
+        stock.graph.name,
+        structured_input_signature=stock.graph.structured_input_signature,
+        structured_outputs=stock.graph.structured_outputs,
+    )
+
+
+def _import(stock: Any, body: Body) -> Any:
+    old, graph = stock.graph, _like(stock)
+    definitions = {f.signature.name: f for f in body.graph_def.library.function}
+    for name, function in old._functions.items():
+        if name in body.new_names:
+            function = _register(definitions[body.new_names[name]], function)
+        graph._add_function(function)
+    with graph.as_default():
+        nodes = tf.compat.v1.GraphDef(node=body.graph_def.node, versions=body.graph_def.versions)
+        tf.import_graph_def(nodes, name="")
+
+    def twin(tensor: Any) -> Any:
+        found = graph.get_tensor_by_name(tensor.name)
+        found.set_shape(tensor.shape)
+        handle_data_util.copy_handle_data(tensor, found)
+        return found
+
+    kept = graph.function_captures
+    for key, placeholder in old.function_captures.by_val_internal.items():
+        if placeholder.op.name not in body.dropped:
+            external = old.function_captures.by_val_external[key]
+            kept.add_or_replace(key, external, twin(placeholder), is_by_ref=False)
+    for name, tensor in body.weights.items():
+        kept.add_or_replace(
+            id(tensor), tensor, graph.get_tensor_by_name(f"{name}:0"), is_by_ref=False
+        )
+    for key, placeholder in old.function_captures.by_ref_internal.items():
+        internal = tf.nest.map_structure(twin, placeholder, expand_composites=True)
+        external = old.function_captures.by_ref_external[key]
+        tracetype = old.function_captures.by_ref_tracetype[key]
+        kept.add_or_replace(key, external, internal, tracetype, is_by_ref=True)
+    kept.control.update(old.function_captures.control)
+
+    def closed_over(g: Any) -> list[Any]:
+        both = g.internal_captures + g.deferred_internal_captures
+        return tf.nest.flatten(both, expand_composites=True)
+
+    arguments = old.inputs[: len(old.inputs) - len(closed_over(old))]
+    graph.inputs = [*map(twin, arguments), *closed_over(graph)]
+    graph.outputs = [twin(tensor) for tensor in old.outputs]
+    graph.control_outputs = [graph.get_operation_by_name(name) for name in body.control_outputs]
+    gone = {id(external) for external, inner in captures(stock) if inner.op.name in body.dropped}
+    graph.variables = [v for v in old.variables if not gone or id(v.handle) not in gone]
+    graph.collective_manager_ids_used = getattr(old, "collective_manager_ids_used", [])
+    if not old.saveable:
+        graph.mark_as_unsaveable(old.saving_errors)
+    return graph
+
+
+def _register(definition: Any, original: Any) -> Any:
+    """The eager context must know each function by name. It forgets one when the last user goes."""
+    runtime, name = context.context(), definition.signature.name
+    if not runtime.has_function(name):
+        runtime.add_function_def(definition)
+    function_type = getattr(original, "function_type", None)
+    return atomic_function.AtomicFunction(name, runtime, function_type)
+
+
+class _Original:
+    """The stock function behind the signature of the rewritten one."""
+
+    def __init__(self, stock: Any, inputs: Sequence[Any], body: Body) -> None:
+        self._stock, self._inputs, self._body = stock, inputs, body
+
+    def call(self, tensors: Sequence[Any], frozen_handles: Mapping[str, Any]) -> Any:
+        given = {like.op.name: tensor for like, tensor in zip(self._inputs, tensors, strict=True)}
+        given.update(frozen_handles)
+        return self._stock._call_flat([given[x.op.name] for x in self._stock.graph.inputs], [])
+
+    def _new_handles(self, initial: Callable[[Any], Any]) -> dict[str, Any]:
+        handles = {}
+        for name, value in self._body.frozen.items():
+            handles[name] = tf.raw_ops.VarHandleOp(
+                dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+            )
+            tf.raw_ops.AssignVariableOp(resource=handles[name], value=initial(value))
+        return handles
+
+    @functools.cached_property
+    def snapshots(self) -> dict[str, Any]:
+        """Variables that hold the frozen values."""
+        with tf.init_scope():
+            return self._new_handles(lambda value: value)
+
+    @functools.cached_property
+    def twin(self) -> Any:
+        """A concrete function with no further captures, so it can take a call node's place."""
+        if not self._body.weights and not self._body.frozen:
+            return self._stock
+
+        def call(*tensors: Any) -> Any:
+            for tensor, like in zip(tensors, self._inputs, strict=True):
+                handle_data_util.copy_handle_data(like, tensor)
+            outputs = self.call(tensors, self._new_handles(lambda v: tf.constant(v.numpy())))
+            return [t for t in tf.nest.flatten(outputs, expand_composites=True) if t is not None]
+
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._inputs]
+        with tf.init_scope():
+            graph = func_graph.func_graph_from_py_func(
+                self._stock.graph.name, call, None, {}, specs
+            )
+        return concrete_function.ConcreteFunction.from_func_graph(graph, None, self._stock._attrs)

@@ -1,0 +1,56 @@
+"""What works in this installation."""
+
+from __future__ import annotations
+
+import os
+import platform
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from .._errors import Error, first_line
+from ..kernels.loader import op_library
+from ..targets import registry
+from ..testing import assert_same_outputs
+
+
+def self_check(target: str) -> str | None:
+    """Rewrites and runs a small network. Returns what went wrong, if anything."""
+    random = np.random.default_rng(0)
+    x, weights, bias = (
+        random.standard_normal(s, np.float32) for s in [(2, 7, 7, 5), (3, 3, 5, 5), 5]
+    )
+
+    def network(x: tf.Tensor) -> tf.Tensor:
+        y = tf.nn.relu(tf.nn.conv2d(x, weights, 1, "SAME") + bias)
+        return tf.nn.max_pool2d(y * x, 2, 2, "SAME")
+
+    try:
+        assert_same_outputs(network, x, target=target)
+    except (Error, AssertionError, tf.errors.OpError) as error:
+        return first_line(error)
+    return None
+
+
+def findings() -> Iterator[tuple[str, str]]:
+    library = op_library()
+    yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield "TensorFlow", tf.__version__
+    yield "TF_ENABLE_ONEDNN_OPTS", os.environ.get("TF_ENABLE_ONEDNN_OPTS", "not set (either works)")
+    if library.problem is None:
+        yield "oneDNN", f"{library.onednn_version}, from {library.onednn_path}"
+        yield "instruction set", library.instruction_set
+    yield "bfloat16", "supported" if registry.cpu_supports(tf.bfloat16) else "no: needs AVX-512"
+    has_kernels = registry.has_kernel("_MklNativeConv2D", registry.NAME_CHANGE, {})
+    absent = {
+        "blocked": library.problem,
+        "native": None if has_kernels else "this TensorFlow has no oneDNN kernels",
+    }
+    for target, problem in absent.items():
+        problem = problem or self_check(target)
+        yield (
+            f"{target} target",
+            f"not available: {problem}" if problem else "available, self-check passed",
+        )
+    yield "auto target", "native" if library.problem else "blocked"

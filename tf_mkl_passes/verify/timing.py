@@ -1,0 +1,40 @@
+"""Paired timing. Contenders take turns in short bursts, so that noise hits them alike."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+BURST_SECONDS = 0.25
+# Lets the last contender's threads stop spinning.
+_PAUSE_SECONDS = 0.03
+
+
+def burst(call: Callable[[], object], seconds: float = BURST_SECONDS) -> float:
+    """The median time of one call, after one that refills the caches."""
+    call()
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def take_turns(
+    bursts: Mapping[str, Callable[[], float]], rounds: Iterable[int]
+) -> dict[str, list[float]]:
+    """Each contender's time in each round. The order rotates from round to round."""
+    names = list(bursts)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for index in rounds:
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            time.sleep(_PAUSE_SECONDS)
+            times[name].append(bursts[name]())
+    return times
+
+
+def speed_up(baseline: Sequence[float], contender: Sequence[float]) -> float:
+    return statistics.median(a / b for a, b in zip(baseline, contender, strict=True))
