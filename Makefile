@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(shell find tf_mkl_passes/kernels/src -type f)
 
-.PHONY: setup demo test lint clean
+.PHONY: setup demo test lint bench fuzz asan clean
 
 setup: $(VENV)/.installed
 
@@ -28,6 +28,24 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: setup
+	$(BIN)/pip install -q openvino onnxruntime tf2onnx matplotlib
+	$(BIN)/pip uninstall -qy openvino-telemetry
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/costs.py
+
+fuzz: setup
+	TF_MKL_RANDOM_GRAPHS=5000 $(BIN)/pytest --timeout 0 tests/test_random_graphs.py
+
+# Builds a second copy of the package, and runs the kernel tests on that.
+asan: setup
+	rm -rf build/asan
+	CXXFLAGS="-O1 -g1 -fsanitize=address" TF_MKL_STRICT_BUILD=1 $(BIN)/python setup.py -q build -b build/asan --build-lib build/asan/lib
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
+		PYTHONPATH=build/asan/lib $(BIN)/pytest -q -s -k "not native" \
+		$(addprefix tests/test_,op_library.py fusion.py cheap_ops.py edge_values.py transformers.py)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tf_mkl_passes/kernels/*.so

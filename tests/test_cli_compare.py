@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 from xml.etree import ElementTree
 
@@ -83,7 +82,7 @@ def test_a_crash_is_reported():
         ({"a": data(1), "b": data(1)}, "no array 'x'"),
         ({"x": data(1, 7, 6, 4)}, "has shape [1, 7, 6, 4]"),
         ({"x": np.full((1, 7, 6, 5), "a")}, "not float32"),
-        ({"x": np.array([os], object)}, "plain arrays"),
+        ({"x": np.array([None], object)}, "plain arrays"),
     ],
 )
 def test_bad_inputs(tmp_path, arrays, message):

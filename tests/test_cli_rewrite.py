@@ -115,7 +115,8 @@ def test_a_keras_file_loads_in_a_fresh_process(tmp_path, suffix, target):
     script = f"""
         import sys, numpy as np, tensorflow as tf
         {"import tf_mkl_passes" if target == "auto" else "sys.modules['tf_mkl_passes'] = None"}
-        np.save(sys.argv[1] + "/y.npy", tf.saved_model.load(sys.argv[1] + "/out").serve(np.load(sys.argv[1] + "/x.npy")))
+        model = tf.saved_model.load(sys.argv[1] + "/out")
+        np.save(sys.argv[1] + "/y.npy", model.serve(np.load(sys.argv[1] + "/x.npy")))
     """
     python(script, tmp_path)
     assert_same(model(x), np.load(tmp_path / "y.npy"))

@@ -94,7 +94,7 @@ def test_what_stock_rejects_is_an_error_and_the_function_still_works(shape):
         input_signature=[tf.TensorSpec(None)],
     )
     w = weights(3, 3, 5, 4)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="does not fit|negative"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"does not fit|negative"):
         fast(data(*shape))
     x = data(2, 7, 6, 5)
     assert_same(tf.nn.conv2d(x, w, 1, "VALID"), fast(x))

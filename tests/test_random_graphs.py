@@ -147,7 +147,9 @@ class Grower:
             self.values.append(y)
 
 
-LAYERS = "depthwise project dense batch_norm pad pool binary residual excite concat layer_norm stock".split()
+LAYERS = (
+    "depthwise project dense batch_norm pad pool binary residual excite concat layer_norm stock"
+).split()
 
 
 def run(graph_def, outputs, inputs, grappler):
@@ -211,9 +213,9 @@ def test_random_graphs():
         for target, config in settings[NATIVE_ONLY:]:
             result = mkl.rewrite(graph_def, outputs, target, config)
             seen.update(rewrite.rule for rewrite in result.report.rewrites)
-            for expected, actual in zip(
-                stock, run(result.graph_def, outputs, inputs, True), strict=True
-            ):
+            # Grappler itself aborts on some stock convolutions of unknown size before a Mul.
+            actuals = run(result.graph_def, outputs, inputs, not result.report.ops_after["Conv2D"])
+            for expected, actual in zip(stock, actuals, strict=True):
                 if isinstance(expected, Exception):
                     continue
                 assert not isinstance(actual, Exception), (target, config, actual)

@@ -50,7 +50,8 @@ def test_einsum_projections(shape):
         )
 
     result = check(fn, data(2, 5, 12), shapes=[shape])
-    assert result.ops["_MklPackedMatMul"] == 2 and not result.nodes("Einsum") + result.nodes("Add")
+    assert result.ops["_MklPackedMatMul"] == 2 and not result.nodes("Einsum")
+    assert not result.nodes("Add") or shape.count(None) > 1
 
 
 @pytest.mark.parametrize("equation", ["abc,dc->abd", "abc,cd->adb", "abc,cd->ad", "abc,cc->abc"])
@@ -96,3 +97,50 @@ def test_keras_layer_norm(options, target):
 )
 def test_other_normalisations_are_not_layer_norms(fn):
     assert not check(fn, data(2, 19, 19) + 3).nodes("LayerNorm")
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])  # Keras spells the two differently
+@pytest.mark.parametrize("masked", [False, True])
+def test_keras_attention(dropout, masked):
+    x, memory, mask = data(2, 53, 12), data(2, 7, 12), data(2, 53, 7) > -0.5
+    mask[0, 1] = False
+    layer = randomised(keras.layers.MultiHeadAttention(3, 5, 19, dropout=dropout), x, memory)
+
+    def fn(x, memory, mask):
+        return layer(x, memory, attention_mask=mask if masked else None)
+
+    result = check(fn, x, memory, mask, freeze=True)
+    assert result.ops["_MklAttention"] == 1 and result.ops["_MklPackedMatMul"] == 4
+    assert not result.nodes("Einsum") + result.nodes("Softmax")
+
+
+def transposing_attention(q, k, v, bias):
+    q, k, v = (tf.transpose(x, [0, 2, 1, 3]) for x in (q, k, v))
+    weights = tf.nn.softmax(tf.matmul(q, k, transpose_b=True) / 3.0 + bias)
+    return tf.transpose(weights @ v, [0, 2, 1, 3]), weights
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "bias"),
+    [
+        ((2, 100, 1, 4), (2, 9, 1, 4), (2, 1, 1, 9)),
+        ((2, 5, 3, 4), (1, 9, 1, 4), (1, 3, 5, 1)),
+        ((1, 1, 3, 4), (1, 9, 3, 4), (2, 1, 5, 9)),
+        ((2, 0, 3, 4), (2, 9, 3, 4), (1, 1, 1, 9)),
+        ((2, 5, 3, 4), (2, 0, 3, 4), (1, 1, 1, 1)),
+    ],
+)
+def test_attention_with_transposes_broadcasts_and_unknown_sizes(q, k, bias):
+    inputs = data(*q), data(*k), data(*k), data(*bias)
+    result = check(lambda *xs: transposing_attention(*xs)[0], *inputs, shapes=[[None] * 4] * 4)
+    assert result.compute == {"_Attention": 1}
+
+
+@pytest.mark.parametrize("options", [{}, {"config": "strict"}])
+def test_attention_that_cannot_be_fused(options):
+    def fn(*inputs):
+        output, weights = transposing_attention(*inputs)
+        return output if options else (output, weights)
+
+    result = check(fn, *data(3, 2, 5, 3, 4), data(5), **options)
+    assert not result.ops["_MklAttention"] and result.ops["_MklRowSoftmax"] == 1

@@ -47,8 +47,8 @@ def assert_same_outputs(
     flat = (tf.nest.flatten(result, expand_composites=True) for result in (expected, actual))
     problems = [
         f"output {index}: {problem}"
-        for index, pair in enumerate(zip(*flat, strict=True))
-        if (problem := difference(*pair, rtol=rtol, atol=atol).problem)
+        for index, (stock_value, value) in enumerate(zip(*flat, strict=True))
+        if (problem := difference(stock_value, value, rtol, atol).problem)
     ]
     report = rewritten.explain(*inputs).report
     if not report.rewrites and not allow_unchanged:

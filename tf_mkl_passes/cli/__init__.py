@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from .._errors import Error
+from .bench import bench
 from .compare import compare
 from .demo import demo
 from .doctor import doctor
@@ -31,7 +32,7 @@ class _Commands(click.Group):
             sys.exit(BAD_INPUT)
 
 
-@click.group(cls=_Commands, commands=[rewrite, compare, demo, doctor])
+@click.group(cls=_Commands, commands=[rewrite, compare, bench, demo, doctor])
 @click.version_option(package_name="tf-mkl-passes")
 @click.pass_context
 def main(ctx: click.Context) -> None:

@@ -37,7 +37,8 @@ def demo(name: str, target: str) -> None:
     times = timing.take_turns(bursts, track(range(10), "Timing", transient=True))
     before, after = (statistics.median(times[key]) * 1000 for key in contenders)
     click.echo(
-        f"Largest difference: {found.largest_error:.1e} ({found.relative_error:.1e} of the largest output)"
+        f"Largest difference: {found.largest_error:.1e} "
+        f"({found.relative_error:.1e} of the largest output)"
     )
     click.echo(
         f"Speed-up: {timing.speed_up(times['stock'], times['fast']):.2f}x "

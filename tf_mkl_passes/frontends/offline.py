@@ -76,7 +76,8 @@ def _strings(serialized: bytes, depth: int = 8) -> Iterator[str]:
     """Every string field in a message of unknown type."""
     yield serialized.decode(errors="replace")
     with contextlib.suppress(message.DecodeError):
-        for field in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(serialized)):
+        fields: Any = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(serialized))
+        for field in fields:
             if isinstance(field.data, bytes) and depth:
                 yield from _strings(field.data, depth - 1)
 
@@ -139,7 +140,6 @@ def _entry_points(meta_graph: Any, program: Program) -> dict[str, list[str | Non
                 if value.node.op in _VARIABLES:
                     variables[saved_object] = value.node.name
     return {
-        name: [None] * (len(program.functions[name].arguments) - len(bound))
-        + [variables.get(saved_object) for saved_object in bound]
+        name: [*(None for _ in program.functions[name].arguments[len(bound) :]), *map(variables.get, bound)]
         for name, bound in exposed.items()
     }

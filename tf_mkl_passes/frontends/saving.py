@@ -93,10 +93,11 @@ def _remove(path: str) -> None:
 @contextlib.contextmanager
 def _staged(destination: str) -> Iterator[str]:
     """A path beside `destination` that takes its place if the block succeeds."""
-    parent = os.path.dirname(destination)
+    parent, name = os.path.split(destination)
     if parent and "://" not in destination and not gfile.isdir(parent):
         raise Error(f"cannot write {destination}: there is no folder {parent}")
-    staging, aside = (f"{destination}.{kind}-{uuid.uuid4().hex[:8]}" for kind in ("new", "old"))
+    prefix = destination.removesuffix(name)
+    staging, aside = (f"{prefix}.{kind}-{uuid.uuid4().hex[:8]}-{name}" for kind in ("new", "old"))
     try:
         yield staging
         if gfile.exists(destination):

@@ -123,8 +123,12 @@ class Engine:
         is_new = result.node in builder.made
         ordered = any(node.controls for node in nodes) or last.control_readers
         if not is_new and (ordered or self.graph.is_pinned(last)):
+            # The node stays, to carry its name or control edges. A name needs no readers.
+            readers = [use for use in last.output.uses if use[0] is not self.graph.sink]
+            for reader, slot in () if ordered else readers:
+                reader.set_input(slot, result)
             self.graph.prune(builder.made)
-            return False  # no node would be left to carry the name or the control edges
+            return bool(readers) and not ordered
 
         for reader, slot in list(last.output.uses):
             reader.set_input(slot, result)
@@ -146,8 +150,8 @@ class Engine:
         unused = [node for node in builder.made if node is not result.node]
         pruned = self.graph.prune([*orphans, *unused])
         if is_new and result.node.op != "Const":
-            # A kernel that the rule read past, and so left unused, is part of the new one too.
-            absorbed = [*(node for node in pruned if node.op.startswith("_Mkl")), *nodes]
+            # What the rule read past, and so left unused, is part of the new node too.
+            absorbed = [*(node for node in pruned if not node.is_weight), *nodes]
             kernels = [node for node in builder.made if node.op.startswith("_Mkl")]
             for heir in kernels or [result.node]:
                 heir.sources = {name: None for node in absorbed for name in node.sources}

@@ -113,7 +113,7 @@ class _Flow:
                     self.live[variable] = f"{node.op} may write it"
 
     def check_callers(self) -> None:
-        """A function's body is changed in place, so every caller must pass it the same variables."""
+        """A body is changed in place, so every caller must pass it the same variables."""
         calls = [(self._program.functions[n], given) for n, given in self._entry_points.items()]
         for node in self._callers():
             given = [self._carries.get(value) for value in node.inputs[_CALLS.get(node.op, 0) :]]
@@ -156,8 +156,10 @@ def _is_read(node: Node, slot: int) -> bool:
         return node.op == "ReadVariableOp" or (
             node.op == "ResourceGather" and not node.attr("batch_dims")
         )
-    wanted = ops.definition(node.op) and ops.input_types(node.op, node.attrs, node.name)[slot]
-    return bool(wanted) and wanted == wanted.base_dtype
+    if ops.definition(node.op) is None:
+        return False
+    wanted = ops.input_types(node.op, node.attrs, node.name)[slot]
+    return wanted is not None and wanted == wanted.base_dtype
 
 
 def _replace_read(graph: Graph, read: Node, slot: int, array: np.ndarray) -> None:

@@ -59,7 +59,7 @@ def _divide(node: Node, p: Poly, q: Poly) -> Poly:
     raise Unknown
 
 
-_EXPANSIONS = {
+_EXPANSIONS: algebra.Expansions = {
     **algebra.ARITHMETIC,
     "BiasAdd": lambda node, p, q: p + q,
     "Mean": _row_mean,

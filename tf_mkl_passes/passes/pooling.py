@@ -58,7 +58,7 @@ def global_pool(node: Node, target: Target) -> Iterator[Match]:
 
     # Squeeze-and-excite blocks put the two axes straight back.
     reshape = node.output.only_reader
-    if reshape and reshape.op == "Reshape" and x.channels:
-        if (reshape.output.shape or ())[1:] == (1, 1, x.channels):
-            yield match([node, reshape], True)
+    restored = reshape.output.shape if reshape and reshape.op == "Reshape" else None
+    if reshape and restored and x.channels and restored[1:] == (1, 1, x.channels):
+        yield match([node, reshape], True)
     yield match([node], node.attr("keep_dims"))

@@ -63,7 +63,7 @@ def fold_empty_product(node: Node, _: object) -> Iterator[Match]:
     """A sum of nothing is zero. Left in, TensorFlow's own fusion would lose the bias after it."""
     result = node.output
     if result.is_static and result.dtype and all(shapes.size(v) == 0 for v in node.inputs):
-        zeros = np.zeros(result.shape, result.dtype.as_numpy_dtype)  # type: ignore[arg-type]
+        zeros = np.zeros(result.shape, result.dtype.as_numpy_dtype)  # type: ignore[type-var]
         yield Match([node], lambda b: b.constant(zeros))
 
 

@@ -9,7 +9,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from .._config import Config
+from ..graph import ops
 from ..graph.builder import Builder
 from ..graph.engine import Build, Decline
 from ..graph.ir import Value
@@ -100,7 +103,7 @@ def _dense(spec: specs.Dense, config: Config) -> Build | Decline:
 
 @lower.register
 def _pool(spec: specs.Pool, config: Config) -> Build | Decline:
-    attrs = {"strides": spec.strides, "padding": spec.padding, "pads": spec.pads}
+    attrs: dict[str, Any] = {"strides": spec.strides, "padding": spec.padding, "pads": spec.pads}
     return lambda b: b.op(f"_MklBlocked{spec.kind}Pool", [spec.x], ksize=spec.window, **attrs)
 
 
@@ -130,6 +133,26 @@ def _concat(spec: specs.Concat, config: Config) -> Build | Decline:
 @lower.register
 def _layer_norm(spec: specs.LayerNorm, config: Config) -> Build | Decline:
     return _fused("_MklRowLayerNorm", [spec.x], spec.tail, epsilon=spec.epsilon)
+
+
+@lower.register
+def _attention(spec: specs.Attention, config: Config) -> Build | Decline:
+    if config.exact_non_finite:
+        return Decline("non-finite", "the fused kernel scales the scores in another order")
+
+    def build(b: Builder) -> Value:
+        def as_floats(mask: Value) -> Value:
+            if mask.dtype != tf.bool:
+                return mask
+            return b.raw("Cast", [mask], ops.encode("Cast", SrcT=tf.bool, DstT=tf.float32), mask.shape)
+
+        names = ("query_axes", "key_axes", "value_axes", "output_axes")
+        attrs: dict[str, Any] = dict(zip(names, spec.axes, strict=True))
+        attrs |= {"masks": list(spec.masks), "num_args": len(spec.masks)}
+        inputs = [spec.x, spec.key, spec.value, *map(as_floats, spec.masks.values())]
+        return b.op("_MklAttention", inputs, scale=spec.scale, fill=spec.fill, **attrs)
+
+    return build
 
 
 @lower.register

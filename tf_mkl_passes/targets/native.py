@@ -60,11 +60,12 @@ def _fold(
     b: Builder, weights: Value, tail: specs.Tail, scale_shape: Sequence[int]
 ) -> tuple[list[Value], dict[str, Any]]:
     """The weights times the scale, the bias, and any addend; and the attributes for those."""
-    assert weights.dtype is not None
+    dtype = weights.dtype
+    assert dtype is not None
     scale, bias = tail.affine.vectors(b)
     if scale is not None:
         weights = b.arithmetic("Mul", weights, b.reshape(scale, scale_shape))
-    bias = bias or b.constant(np.zeros(np.prod(scale_shape)), weights.dtype.as_numpy_dtype)
+    bias = bias or b.constant(np.zeros(np.prod(scale_shape)), dtype.as_numpy_dtype)
     args = [bias, *([tail.addend] if tail.addend else [])]
     alpha = tail.activation.alpha if tail.activation else 0.0
     return [weights, *args], {"num_args": len(args), "leakyrelu_alpha": alpha}

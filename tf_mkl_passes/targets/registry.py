@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping
 
 import tensorflow as tf
-from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+from numpy._core._multiarray_umath import __cpu_features__
 
 from .. import _tf
 

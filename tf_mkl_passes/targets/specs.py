@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..graph.builder import Builder
 from ..graph.ir import Node, Value
@@ -102,6 +102,18 @@ class Concat(Spec):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerNorm(Spec):
     epsilon: float
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attention(Spec):
+    """`x` is the query. The masks are "Add" and "Select" before the softmax, and "Mul" after it."""
+
+    key: Value
+    value: Value
+    masks: Mapping[str, Value]
+    scale: float
+    fill: float  # what Select puts where its mask is false
+    axes: Sequence[Sequence[int]]  # of batch, head and row, in the three inputs and the result
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

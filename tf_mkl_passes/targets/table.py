@@ -63,5 +63,5 @@ LAYOUT_OPS = frozenset(
 # Everything that a graph can hold only where the op library is loaded.
 LIBRARY_OPS = frozenset(
     {row.blocked for row in KERNELS.values() if row.blocked}
-    | {"_MklInputConversion", "_MklToTf", "_MklRowLayerNorm"}
+    | {"_MklInputConversion", "_MklToTf", "_MklRowLayerNorm", "_MklAttention"}
 )

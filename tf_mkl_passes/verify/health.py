@@ -19,7 +19,7 @@ def self_check(target: str) -> str | None:
     """Rewrites and runs a small network. Returns what went wrong, if anything."""
     random = np.random.default_rng(0)
     x, weights, bias = (
-        random.standard_normal(s, np.float32) for s in [(2, 7, 7, 5), (3, 3, 5, 5), 5]
+        random.standard_normal(s, np.float32) for s in [(2, 7, 7, 5), (3, 3, 5, 5), (5,)]
     )
 
     def network(x: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 
 from ..frontends import sessions
 from ..frontends.model_files import read_model
+from . import timing
+from .profile import NodeTime, profile
 
 STOCK = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}
@@ -28,3 +30,9 @@ class Runner:
         self, feeds: Mapping[str, Any], outputs: Mapping[str, str], targets: Sequence[str] = ()
     ) -> dict[str, Any]:
         return self.session.run([outputs, targets], feeds)[0]
+
+    def burst(self, feeds: Mapping[str, Any], outputs: Mapping[str, str]) -> float:
+        return timing.burst(lambda: self.session.run(outputs, feeds))
+
+    def profile(self, feeds: Mapping[str, Any], outputs: Mapping[str, str]) -> list[NodeTime]:
+        return profile(self.session, outputs, feeds)

@@ -12,15 +12,13 @@ _PAUSE_SECONDS = 0.03
 
 
 def burst(call: Callable[[], object], seconds: float = BURST_SECONDS) -> float:
-    """The median time of one call, after one that refills the caches."""
-    call()
+    """The median time of a call. The first refills the caches, and counts only if alone."""
     times: list[float] = []
     end = time.perf_counter() + seconds
-    while len(times) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
+    while (start := time.perf_counter()) < end:
         call()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(times[1:] or times)
 
 
 def take_turns(

@@ -1,4 +1,4 @@
-"""An object in a process of its own, so that it has its own settings and its crashes are ours to report."""
+"""An object in a process of its own, with its own settings. A crash there is an error here."""
 
 from __future__ import annotations
 

@@ -1,0 +1,82 @@
+"""First-call time, peak memory, throughput from four threads, and the time that rewriting takes."""
+
+from __future__ import annotations
+
+import functools
+import tempfile
+import time
+from pathlib import Path
+
+import click
+import contenders
+from speed import SIX, TIMEOUT
+
+from tf_mkl_passes.verify import timing
+from tf_mkl_passes.verify.worker import Worker
+
+
+class Rewrites:
+    def _seconds(self, graph_def: object) -> float:
+        import tf_mkl_passes as mkl
+
+        rewrite, start = mkl.rewrite, time.perf_counter()
+        rewrite(graph_def)
+        return time.perf_counter() - start
+
+    def of_file(self, path: Path) -> float:
+        import tensorflow as tf
+
+        return self._seconds(tf.compat.v1.GraphDef.FromString(path.read_bytes()))
+
+    def of_chain(self, nodes: int) -> float:
+        import tensorflow as tf
+
+        with tf.Graph().as_default() as graph:
+            x = tf.compat.v1.placeholder(tf.float32, (1, 8, 8, 4))
+            while graph.version < nodes:
+                y = tf.nn.conv2d(x, tf.ones((3, 3, 4, 4)), 1, "SAME") * [2.0] * 4 + [1.0] * 4
+                x = tf.sin(tf.nn.silu(y) * x)
+        return self._seconds(graph.as_graph_def())
+
+
+def costs(folder: Path) -> list[str]:
+    with (
+        Worker(contenders.environment("stock"), TIMEOUT) as stock,
+        Worker(contenders.environment("blocked"), TIMEOUT) as blocked,
+    ):
+        workers, first = {"stock": stock, "blocked": blocked}, []
+        for name, worker in workers.items():
+            worker.create(contenders.Contender, name, folder)
+            first.append(worker.call("first_call"))
+            worker.call("burst")
+        memory = [worker.call("peak_megabytes") for worker in workers.values()]
+        bursts = {n: functools.partial(w.call, "concurrent_burst", 4, 3) for n, w in workers.items()}
+        times = timing.take_turns(bursts, range(5))
+    return [
+        "{:.1f} / {:.1f}".format(*first),
+        "{:.0f} / {:.0f}".format(*memory),
+        f"{timing.speed_up(times['stock'], times['blocked']):.2f}",
+    ]
+
+
+@click.command()
+@click.option("--models", default=",".join(SIX), show_default=True)
+def main(models: str) -> None:
+    """Pairs are stock / blocked, frozen, at batch 1."""
+    import costs as importable  # a worker cannot find a class of __main__
+
+    click.echo("| | first call, s | peak memory, MB | four threads | rewrite, s |\n|---|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as name, Worker(contenders.environment(""), TIMEOUT) as helper:
+        folder = Path(name)
+        for model in models.split(","):
+            helper.create(contenders.Files, model, folder)
+            helper.call("write", 1, True, False)
+            helper.create(importable.Rewrites)
+            seconds = helper.call("of_file", folder / "frozen.pb")
+            click.echo(f"| {' | '.join([model, *costs(folder)])} | {seconds:.1f} |")
+        for nodes in (5_000, 50_000):
+            click.echo(f"Rewriting a chain of {nodes} nodes: {helper.call('of_chain', nodes):.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+import dataclasses
+import sys
+from typing import Any
+
+import click
+from rich.progress import track
+
+from . import common
+from .compare import cases_for, model_pair, running_options
+
+
+@click.command()
+@click.argument("model")
+@common.rewriting_options
+@running_options
+@click.option("--rounds", type=click.IntRange(1), default=10, show_default=True)
+@common.json_option
+def bench(model: str, rounds: int, json_path: str | None, **options: Any) -> None:
+    """Time a model against its rewritten form, with the time for each op type."""
+    with model_pair(model, None, options) as pair:
+        from ..verify import bench as benching
+        from ..verify.inputs import describe
+
+        case = cases_for(*pair, options)[0]
+        turns = track(range(rounds), "Timing", transient=True)
+        result = benching.bench(pair, case, turns, options["timeout"])
+
+    for name, by_op in result.seconds_by_op.items():
+        total = sum(by_op.values()) or 1.0
+        rows = [(op, f"{s * 1000:.3f}", f"{s / total:.0%}") for op, s in by_op.items()]
+        common.print_table(["op", ">ms", ">share"], rows[:10], title=name)
+    stock, rewritten = (seconds * 1000 for seconds in result.seconds.values())
+    click.echo(
+        f"Speed-up: {result.speed_up:.2f}x ({stock:.2f} ms stock, {rewritten:.2f} ms rewritten) "
+        f"on {describe(case[1])}"
+    )
+    common.write_json(json_path, dataclasses.asdict(result))
+    if result.mismatch:
+        click.echo(f"The outputs differ: {result.mismatch}")
+        sys.exit(1)

@@ -1,0 +1,48 @@
+"""Times an original and a rewritten model, each in its own process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Iterable
+
+from .._errors import Error
+from ..frontends.model_files import Model
+from . import profile, timing
+from .difference import difference
+from .inputs import Case
+from .runner import Runner
+from .worker import Died, Raised, Worker
+
+
+@dataclasses.dataclass(frozen=True)
+class Benchmark:
+    speed_up: float
+    seconds: dict[str, float]  # for a call, by "stock" and "rewritten"
+    seconds_by_op: dict[str, dict[str, float]]
+    mismatch: str | None
+
+
+def bench(models: tuple[Model, Model], case: Case, rounds: Iterable[int], timeout: float) -> Benchmark:
+    """Both run under the caller's environment, so "stock" is what the user has today."""
+    signature, feeds = case
+    run = feeds, signature.outputs
+    with Worker({}, timeout) as stock, Worker({}, timeout) as rewritten:
+        workers = {"stock": stock, "rewritten": rewritten}
+        try:
+            for worker, model in zip(workers.values(), models, strict=True):
+                worker.create(Runner, model.path, signature.meta_graph, True, models[0].checkpoint)
+            expected, actual = (worker.call("run", *run) for worker in workers.values())
+            bursts = {name: functools.partial(w.call, "burst", *run) for name, w in workers.items()}
+            times = timing.take_turns(bursts, rounds)
+            by_op = {name: profile.by_op(w.call("profile", *run)) for name, w in workers.items()}
+        except (Died, Raised) as error:
+            raise Error(f"cannot time the model: {error}") from None
+    problems = (difference(expected[name], actual[name]).problem for name in expected)
+    return Benchmark(
+        timing.speed_up(times["stock"], times["rewritten"]),
+        {name: statistics.median(seconds) for name, seconds in times.items()},
+        by_op,
+        next(filter(None, problems), None),
+    )
