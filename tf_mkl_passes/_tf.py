@@ -7,29 +7,33 @@ from typing import Any
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.core.function.polymorphism import function_cache
 from tensorflow.core.protobuf import fingerprint_pb2, saved_model_pb2
-from tensorflow.python.eager import context
+from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
     polymorphic_function,
     tracing_compilation,
 )
-from tensorflow.python.framework import func_graph, kernels, op_def_registry
+from tensorflow.python.framework import func_graph, kernels, op_def_registry, ops
 from tensorflow.python.ops import control_flow_util, handle_data_util
 from tensorflow.python.saved_model.pywrap_saved_model import fingerprinting
 
 __all__ = [
     "atomic_function",
+    "cancellation",
     "concrete_function",
     "context",
     "control_flow_util",
+    "execute",
     "func_graph",
     "function_cache",
     "handle_data_util",
     "polymorphic_function",
+    "record",
     "tracing_compilation",
 ]
 
+EagerTensor = ops.EagerTensor
 SavedModel = saved_model_pb2.SavedModel
 TensorProto = tensor_pb2.TensorProto
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +23,9 @@ from .._tf import (
     polymorphic_function,
     tracing_compilation,
 )
+from .direct_call import DirectCall, call_key
+
+_MOST_DIRECT_CALLS = 256
 
 
 class _NotifyingCache(function_cache.FunctionCache):
@@ -30,6 +34,12 @@ class _NotifyingCache(function_cache.FunctionCache):
     def __init__(self, owner: TracingFunction) -> None:
         super().__init__()
         self._owner = weakref.ref(owner)
+        self.direct_calls: dict[Hashable, DirectCall] = {}
+        self.latest = threading.local()
+
+    def lookup(self, *args: Any) -> Any:
+        self.latest.found = found = super().lookup(*args)
+        return found
 
     def add(self, fn: Any, context: Any = None) -> None:
         owner = self._owner()
@@ -38,6 +48,7 @@ class _NotifyingCache(function_cache.FunctionCache):
         creating = context.scope_type == tracing_compilation.ScopeType.VARIABLE_CREATION
         if not (creating and owner._created_variables):
             owner._on_trace(fn)
+        self.direct_calls.clear()  # the new trace may suit them better
         super().add(fn, context)
 
 
@@ -57,6 +68,19 @@ class TracingFunction(polymorphic_function.Function):
         function._function_cache = _NotifyingCache(function)
         function._on_trace = on_trace
         return function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        cache, key = self._function_cache, None if kwargs else call_key(args)
+        if direct := cache.direct_calls.get(key):
+            return direct(args)
+        cache.latest.found, initialising = None, self._variable_creation_config is None
+        result = super().__call__(*args, **kwargs)
+        if key is not None and (concrete := cache.latest.found) and not initialising:
+            if len(cache.direct_calls) >= _MOST_DIRECT_CALLS:
+                cache.direct_calls.clear()
+            if DirectCall.suits(concrete, args):
+                cache.direct_calls[key] = DirectCall(concrete, getattr(concrete, "_executor", ""))
+        return result
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
@@ -99,8 +123,8 @@ def replace_body(concrete: Any, body: Body) -> None:
     concrete.__init__(atomic, shared_func_graph=False)
     concrete._arg_keywords = stock._arg_keywords
     concrete._num_positional_args = stock._num_positional_args
-    if body.single_threaded:
-        concrete._inference_function = _InlineCall(atomic)
+    # Running on the caller's thread saves two hand-overs to the inter-op pool.
+    concrete._executor = "SINGLE_THREADED_EXECUTOR" if body.single_threaded else ""
     original = concrete._original = _Original(stock, graph.inputs, body)
     # Differentiating a graph swaps the call's function for one that also returns what the
     # gradient needs. That one is made from the original ops.
@@ -124,25 +148,6 @@ class _RewrittenFunction(concrete_function.ConcreteFunction):
         if call._functions is self._delayed_rewrite_functions:
             return call
         return self._original.twin._select_forward_and_backward_functions(*args)
-
-
-class _InlineCall:
-    """Runs eager calls on the caller's thread, which saves two hand-overs to the inter-op pool."""
-
-    def __init__(self, atomic: Any) -> None:
-        self._atomic = atomic
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._atomic, name)
-
-    def call_preflattened(self, args: Any) -> Any:
-        options = context.context().function_call_options
-        before = options.executor_type
-        options.executor_type = before or "SINGLE_THREADED_EXECUTOR"
-        try:
-            return self._atomic.call_preflattened(args)
-        finally:
-            options.executor_type = before
 
 
 def _like(stock: Any) -> Any:

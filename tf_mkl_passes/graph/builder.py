@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from . import folding, ops
+from . import folding, ops, shapes
 from .ir import Graph, Node, Shape, Value
 
 
@@ -41,6 +41,7 @@ class Builder:
         node.output.shape = shape
         node.is_weight = all(value.node.is_weight for value in inputs)
         self._add(node)
+        shapes.trace_batch(node)
         folded = folding.evaluate(node)
         return node.output if folded is None else self.constant(folded)
 

@@ -121,20 +121,20 @@ class Engine:
         builder = Builder(self.graph, last, last.device)
         result = match.build(builder)
         is_new = result.node in builder.made
-        ordered = any(node.controls for node in nodes) or last.control_readers
-        if not is_new and (ordered or self.graph.is_pinned(last)):
-            # The node stays, to carry its name or control edges. A name needs no readers.
-            readers = [use for use in last.output.uses if use[0] is not self.graph.sink]
-            for reader, slot in () if ordered else readers:
-                reader.set_input(slot, result)
+        if not is_new and any(node.controls for node in nodes):
             self.graph.prune(builder.made)
-            return bool(readers) and not ordered
+            return False  # no node would be left to wait for them
+        stays = not is_new and self.graph.is_pinned(last)  # to carry its name
 
-        for reader, slot in list(last.output.uses):
+        uses = [use for use in last.output.uses if not stays or use[0] is not self.graph.sink]
+        for reader, slot in uses:
             reader.set_input(slot, result)
+        if stays:
+            return bool(uses)
+        waits = result.node.op != "Const" or controls or result.node.controls or result.node.fed
         for reader in list(last.control_readers):
             reader.drop_control(last)
-            reader.add_controls([result.node])
+            reader.add_controls([result.node] if waits or reader is self.graph.sink else [])
         for node in builder.made:
             node.rule = rule
             if node.op != "Const" or node is result.node:

@@ -31,7 +31,7 @@ def infer(graph: Graph) -> str | None:
     if any(n.outputs and SHAPES not in n.attrs and not _is_leaf(n) for n in order):
         problem = _import_for_shapes(order)
     for node in order:
-        _trace_batch(node)
+        trace_batch(node)
     return problem
 
 
@@ -121,7 +121,7 @@ def _add_placeholder(outline: Any, name: str, value: Value) -> None:
     proto.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
 
 
-def _trace_batch(node: Node) -> None:
+def trace_batch(node: Node) -> None:
     if node.fed or not node.outputs or not node.output.shape:
         return
     if node.op in _KEEPS_BATCH or (node.op == "MatMul" and not node.attr("transpose_a")):

@@ -69,6 +69,14 @@ def _fits_scores(mask: Value) -> bool:
     return mask.rank is not None and mask.rank <= 4
 
 
+def _kept_by(node: Node, weights: Value) -> Value | None:
+    """The mask, if the node multiplies `weights` by one or zeroes it where one is false."""
+    if node.op == "Mul":
+        return next(value for value in node.inputs if value is not weights)
+    zeroes = node.op == "SelectV2" and node.inputs[1] is weights and _number(node.inputs[2]) == 0
+    return node.inputs[0] if zeroes else None
+
+
 @rule("attention", ["Softmax"])
 def attention(softmax: Node, target: Target) -> Iterator[Match]:
     nodes, masks, scale, fill = [softmax], {}, 1.0, 0.0
@@ -86,12 +94,16 @@ def attention(softmax: Node, target: Target) -> Iterator[Match]:
     while scaled := _scaled(node):
         nodes.insert(0, node)
         node, scale = scaled[0].node, scale * scaled[1]
+    reorder = _permutation(node)
+    if reorder:
+        nodes.insert(0, node)
+        node = node.inputs[0].node
     first = _product(node)
     nodes.insert(0, node)
 
     weights, node_after = softmax.output, softmax.output.only_reader
-    if node_after and node_after.op == "Mul":
-        masks["Mul"] = next(value for value in node_after.inputs if value is not weights)
+    if node_after and (kept := _kept_by(node_after, weights)):
+        masks["Mul"] = kept
         nodes.append(node_after)
         weights, node_after = node_after.output, node_after.output.only_reader
     second = _product(node_after) if node_after else None
@@ -101,6 +113,7 @@ def attention(softmax: Node, target: Target) -> Iterator[Match]:
 
     # The scores' own axes name the roles: batch, head, query row and key row.
     operands, scores = first
+    scores = "".join(scores[i] for i in reorder or range(4))
     query, key = operands if scores[2] in operands[0][1] else operands[::-1]
     (q, q_labels, q_scale), (k, k_labels, k_scale) = (_source(x, unscale=True) for x in (query, key))
     operands, result = second

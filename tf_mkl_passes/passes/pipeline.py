@@ -10,11 +10,14 @@ from ..graph.engine import Decline, Engine
 from ..graph.ir import Graph, Node
 from ..targets.table import KERNELS, LAYOUT_OPS
 from ..targets.target import Target
-from . import attention, convolution, dense, frames, layer_norm, layout, pointwise, pooling, renames, simplify
+from . import attention, convolution, dense, frames, layer_norm, layout, pointwise, pooling, renames, resolution, simplify
 from .gates import Gates
 
 # Each list is one sweep. Cheap ops come last, since they only continue what the others start.
-PREPARE = [[dense.unwrap_tensordot, dense.einsum_projection], [dense.hoist_bias]]
+PREPARE = [
+    [dense.unwrap_tensordot, dense.einsum_projection, resolution.pool_first, resolution.split_stride],
+    [dense.hoist_bias, resolution.hoist_stride],
+]
 FUSE = [layer_norm.layer_norm, attention.attention], [convolution.convolution, dense.dense]
 SELECT = [
     pooling.pool,

@@ -34,16 +34,20 @@ Tensor Padded(const ConvShape& s, const float* in) {
 // How the output is cut into tasks. A task's input rows should stay in L2 while its panels pass.
 struct Blocks {
   int64_t rows, columns;
+  // Whether a thread's share is a range of pixels. It then reads all of the weights, but mostly
+  // input that it wrote itself. Otherwise its share is a range of channels.
+  bool by_pixels;
 
   Blocks(int64_t pixels, int64_t depth, int64_t panels) {
     constexpr int64_t kInputFloats = 48 << 10, kWorthATask = 1 << 17;
-    const int64_t work = pixels * depth * panels * PanelWidth();
-    const int64_t wanted = std::clamp<int64_t>(work / kWorthATask, 1, Threads() == 1 ? 1 : 6 * Threads());
-    // Threads that split the columns each read all of the input, and those that split the rows
-    // each read all of the weights, so split along whichever is larger.
-    if (pixels > panels * PanelWidth()) {
-      const int64_t height = std::clamp<int64_t>(kInputFloats / depth, 4 * kTileRows, 8 * kTileRows);
-      rows = std::max(DivUp(pixels, height), std::min(wanted, DivUp(pixels, 4 * kTileRows)));
+    const int64_t channels = panels * PanelWidth(), threads = Threads();
+    const int64_t most = threads == 1 ? 1 : 8 * threads;
+    const int64_t wanted = std::clamp<int64_t>(pixels * depth * channels / kWorthATask, 1, most);
+    by_pixels = pixels >= 15 * kTileRows * threads;
+    if (by_pixels) {
+      const bool large_weights = depth * channels > 2 * kInputFloats;
+      const int64_t height = large_weights ? std::clamp(kInputFloats / depth, 12L * kTileRows, kMostBlockRows) : 8 * kTileRows;
+      rows = RoundUp(DivUp(pixels, height), threads);
     } else {
       rows = DivUp(pixels, kMostBlockRows);
     }
@@ -83,10 +87,9 @@ void DirectConv(const ConvShape& s, const float* in, const Weights& weights,
 
   const int64_t pixels = s.pixels(), tiles = DivUp(pixels, kTileRows);
   const Blocks blocks(pixels, depth, panels);
-  const bool rows_outermost = pixels > s.out_channels;
   ParallelFor(blocks.rows * blocks.columns, [&](int64_t task) {
-    const int64_t i = rows_outermost ? task / blocks.columns : task % blocks.rows;
-    const int64_t j = rows_outermost ? task % blocks.columns : task / blocks.rows;
+    const int64_t i = blocks.by_pixels ? task / blocks.columns : task % blocks.rows;
+    const int64_t j = blocks.by_pixels ? task % blocks.columns : task / blocks.rows;
     const int64_t row = tiles * i / blocks.rows * kTileRows;
     const int64_t rows = std::min(pixels, tiles * (i + 1) / blocks.rows * kTileRows) - row;
     const int64_t column = panels * j / blocks.columns * width;

@@ -143,6 +143,7 @@ Fusion::Args Fusion::Read(const Call& call, bool layout_dependent, int first,
 void Affine(const Operand& in, const float* scale, const float* bias, Activation activation,
             const Operand& out) {
   if (Count(in.dims) == 0) return;
+  constexpr int64_t kShortRow = 16;
   const int64_t channels = Channels(in.dims);
   auto rows = [&](int64_t start, int64_t count, int64_t stride, int64_t first, int64_t columns) {
     simd().affine({in.data() + start, stride, out.data() + start, stride, count, columns,
@@ -151,6 +152,18 @@ void Affine(const Operand& in, const float* scale, const float* bias, Activation
   if (!scale && !bias) {
     ParallelRanges(in.tensor.size(), 2,
                    [&](int64_t begin, int64_t end) { rows(begin, 1, 0, 0, end - begin); });
+  } else if (in.block == 0 && channels < kShortRow && in.tensor.size() > 4 * kShortRow * channels) {
+    // Rows such as RGB pixels do not fill a vector, so take many at a time.
+    const int64_t wide = channels * kShortRow, total = in.tensor.size();
+    std::vector<float> repeated(2 * wide);
+    for (int64_t i = 0; i < wide; ++i) {
+      repeated[i] = scale ? scale[i % channels] : 1.f;
+      repeated[wide + i] = bias ? bias[i % channels] : 0.f;
+    }
+    scale = repeated.data(), bias = scale + wide;
+    ParallelRanges(total / wide, wide,
+                   [&](int64_t begin, int64_t end) { rows(begin * wide, end - begin, wide, 0, wide); });
+    rows(total / wide * wide, 1, 0, 0, total % wide);
   } else if (in.block == 0) {
     ParallelRanges(Count(in.dims) / channels, channels, [&](int64_t begin, int64_t end) {
       rows(begin * channels, end - begin, channels, 0, channels);

@@ -1,16 +1,17 @@
-// Activations, to a relative error of about 1e-6. A NaN passes through each.
+// Activations, to a relative error of about 1e-5 at worst. A NaN passes through each.
 #pragma once
 
 // e^x = power * (1 + rest), for x from -87 to 88.
 struct Exponential {
   Vec power, rest;
   MKL_INLINE explicit Exponential(Vec x) {
-    constexpr float kRounder = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+    // Adding 1.5 * 2^23 leaves an integer in the low bits, here with a float's exponent bias.
+    constexpr float kRounder = 12582912.f + 127;
     const Vec shifted = x * 1.44269504f + kRounder;
-    const Vec n = shifted - kRounder;
-    const Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-    power = (Vec)(((IntVec)shifted + 127) << 23);
-    rest = r * (1.f + r * (1.f / 2 + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    const Vec r = x - (shifted - kRounder) * 0.693147181f;
+    power = (Vec)((IntVec)shifted << 23);
+    // A least-squares fit of (e^r - 1) / r.
+    rest = r * (1.00000001f + r * (0.499993717f + r * (0.166665052f + r * (0.0418756988f + r * 0.00836915645f))));
   }
 };
 

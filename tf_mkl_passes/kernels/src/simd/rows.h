@@ -26,21 +26,24 @@ void Affine(const AffineRows& given) {
 struct Finisher {
   const float* bias;
   const float* addend;
+  bool clamps;
   Vec low, high;
   Activation rest;
 
   MKL_INLINE explicit Finisher(const Epilogue& e) : bias(e.bias), addend(e.addend), rest(e.activation) {
-    const bool clamps = rest.kind == Activation::kRelu || rest.kind == Activation::kRelu6;
+    clamps = rest.kind == Activation::kRelu || rest.kind == Activation::kRelu6;
     low = Splat(clamps ? 0.f : -kInfinity);
     high = Splat(rest.kind == Activation::kRelu6 ? 6.f : kInfinity);
     if (clamps) rest.kind = Activation::kNone;
   }
 
+  MKL_INLINE Vec Clamped(Vec v) const { return AtMost(AtLeast(v, low), high); }
+
   template <typename Lanes>
   MKL_INLINE void Put(Vec v, float* out, int64_t offset, int64_t channel, Lanes lanes) const {
     if (bias) v += Load(bias + channel, lanes);
     if (addend) v += Load(addend + offset, lanes);
-    Store(out + offset, AtMost(AtLeast(v, low), high), lanes);
+    Store(out + offset, Clamped(v), lanes);
   }
 
   MKL_INLINE void Complete(float* out, int64_t stride, int64_t rows, int64_t columns) const {

@@ -24,6 +24,18 @@ MKL_INLINE Vec Splat(float x) { return x - Vec{}; }
 MKL_INLINE Vec Load(const float* p, Whole = {}) { return *reinterpret_cast<const UnalignedVec*>(p); }
 MKL_INLINE void Store(float* p, Vec v, Whole = {}) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 
+// sum += a * b, in the sum's own register. Left to choose in a loop that needs nearly all of the
+// registers, GCC moves the sums about and spills them.
+MKL_INLINE void AddProduct(Vec& sum, Vec a, Vec b) {
+#ifdef __FMA__
+  Vec result = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(result) : "v"(a), "v"(b));
+  sum = result;
+#else
+  sum += a * b;
+#endif
+}
+
 // The other lanes read as zero.
 __attribute__((noinline)) Vec Load(const float* p, int64_t lanes) {
   Vec v = {};

@@ -11,65 +11,106 @@ struct Taps {
   }
 };
 
-// `Pixels` neighbouring outputs that use the same taps, by `Vectors` vectors of channels.
-template <int Pixels, int Vectors, typename Lanes>
-MKL_INLINE void DepthwiseBlock(const DepthwiseRow& d, const Finisher& finisher, const Taps& ys,
+// One output pixel, for any window.
+template <int Vectors, typename Lanes>
+MKL_INLINE void DepthwisePixel(const DepthwiseRow& d, const Finisher& finisher, const Taps& ys,
                                const Taps& xs, int64_t x, int64_t channel, Lanes lanes) {
-  const int64_t channels = d.channels, pixel_step = d.x.stride * channels;
-  const int64_t tap_step = d.x.dilation * channels;
-  Vec sums[Pixels][Vectors] = {};
+  const int64_t channels = d.channels;
+  Vec sums[Vectors] = {};
   for (int64_t ky = ys.first; ky < ys.end; ++ky) {
-    const float* in = d.image + ((ys.origin + ky * d.y.dilation) * d.x.in + xs.origin) * channels +
-                      xs.first * tap_step + channel;
-    const float* weights = d.weights + (ky * d.x.window + xs.first) * channels + channel;
-    for (int64_t kx = xs.first; kx < xs.end; ++kx, in += tap_step, weights += channels) {
+    for (int64_t kx = xs.first; kx < xs.end; ++kx) {
+      const int64_t pixel = (ys.origin + ky * d.y.dilation) * d.x.in + xs.origin + kx * d.x.dilation;
+      const float* in = d.image + pixel * channels + channel;
+      const float* weights = d.weights + (ky * d.x.window + kx) * channels + channel;
       MKL_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        const Vec weight = Load(weights + v * kWidth, lanes);
-        MKL_UNROLL
-        for (int p = 0; p < Pixels; ++p) {
-          sums[p][v] += weight * Load(in + p * pixel_step + v * kWidth, lanes);
-        }
+        sums[v] += Load(weights + v * kWidth, lanes) * Load(in + v * kWidth, lanes);
       }
     }
   }
   MKL_UNROLL
-  for (int p = 0; p < Pixels; ++p) {
-    MKL_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      const int64_t c = channel + v * kWidth;
-      finisher.Put(sums[p][v], d.out, (x + p) * channels + c, c, lanes);
-    }
+  for (int v = 0; v < Vectors; ++v) {
+    finisher.Put(sums[v], d.out, x * channels + channel + v * kWidth, channel + v * kWidth, lanes);
   }
 }
 
-template <int Pixels, int Vectors>
-void DepthwisePixels(const DepthwiseRow& given, const Taps ys, const Taps xs, int64_t x) {
+// The channels from `first` on, pixel by pixel.
+void DepthwisePixels(const DepthwiseRow& given, const Taps ys, int64_t first) {
   const DepthwiseRow d = given;
   const Finisher finisher(d.epilogue);
-  int64_t channel = 0;
-  for (; channel + Vectors * kWidth <= d.channels; channel += Vectors * kWidth) {
-    DepthwiseBlock<Pixels, Vectors>(d, finisher, ys, xs, x, channel, Whole{});
+  for (int64_t x = 0; x < d.x.out; ++x) {
+    const Taps xs(d.x, x);
+    int64_t c = first;
+    for (; c + 6 * kWidth <= d.channels; c += 6 * kWidth) {
+      DepthwisePixel<6>(d, finisher, ys, xs, x, c, Whole{});
+    }
+    EachVector(c, d.channels, [&](int64_t channel, auto lanes) MKL_LAMBDA {
+      DepthwisePixel<1>(d, finisher, ys, xs, x, channel, lanes);
+    });
   }
-  EachVector(channel, d.channels, [&](int64_t c, auto lanes) MKL_LAMBDA {
-    DepthwiseBlock<Pixels, 1>(d, finisher, ys, xs, x, c, lanes);
-  });
+}
+
+constexpr int kRun = 7;
+
+// kRun neighbouring outputs from `x` on, over whole vectors of channels. Each input is loaded once
+// for all the outputs that it reaches. Only the outer Window / 2 inputs may lie in the padding.
+template <int Window, int Stride>
+void DepthwiseRun(const DepthwiseRow& given, const Taps ys, int64_t x) {
+  constexpr int kInputs = (kRun - 1) * Stride + Window;
+  const DepthwiseRow d = given;
+  const Finisher finisher(d.epilogue);
+  const int64_t channels = d.channels, left = x * Stride - d.x.before;
+  const int64_t first = -left, end = d.x.in - left;
+  const int64_t row_step = d.y.dilation * d.x.in * channels;
+  const float* const corner = d.image + ys.origin * d.x.in * channels + left * channels;
+  for (int64_t c = 0; c + kWidth <= channels; c += kWidth) {
+    const Vec bias = finisher.bias ? Load(finisher.bias + c) : Vec{};
+    Vec sums[kRun];
+    MKL_UNROLL
+    for (int p = 0; p < kRun; ++p) sums[p] = bias;
+    const float* tap = d.weights + ys.first * Window * channels + c;
+    for (int64_t ky = ys.first; ky < ys.end; ++ky) {
+      Vec weights[Window];
+      MKL_UNROLL
+      for (int kx = 0; kx < Window; ++kx, tap += channels) weights[kx] = Load(tap);
+      const float* in = corner + ky * row_step + c;
+      _Pragma("GCC unroll 32") for (int i = 0; i < kInputs; ++i, in += channels) {
+        if ((i < Window / 2 && i < first) || (i >= kInputs - Window / 2 && i >= end)) continue;
+        const Vec value = Load(in);
+        MKL_UNROLL
+        for (int p = 0; p < kRun; ++p) {
+          const int kx = i - p * Stride;
+          if (kx >= 0 && kx < Window) AddProduct(sums[p], value, weights[kx]);
+        }
+      }
+    }
+    const int64_t start = x * channels + c;
+    if (finisher.addend) {
+      MKL_UNROLL
+      for (int p = 0; p < kRun; ++p) sums[p] += Load(finisher.addend + start + p * channels);
+    }
+    MKL_UNROLL
+    for (int p = 0; p < kRun; ++p) Store(d.out + start + p * channels, finisher.Clamped(sums[p]));
+  }
 }
 
 void Depthwise(const DepthwiseRow& d) {
-  constexpr int kPixels = 4;
+  constexpr decltype(&DepthwiseRun<3, 1>) kRuns[3][2] = {{DepthwiseRun<3, 1>, DepthwiseRun<3, 2>},
+                                                         {DepthwiseRun<5, 1>, DepthwiseRun<5, 2>},
+                                                         {DepthwiseRun<7, 1>, DepthwiseRun<7, 2>}};
+  const Axis& a = d.x;
   const Taps ys(d.y, d.row);
-  for (int64_t x = 0; x < d.x.out;) {
-    const Taps xs(d.x, x);
-    if (x + kPixels <= d.x.out && xs.first == 0 && Taps(d.x, x + kPixels - 1).end == d.x.window &&
-        xs.end == d.x.window) {
-      DepthwisePixels<kPixels, 2>(d, ys, xs, x);
-      x += kPixels;
-    } else {
-      DepthwisePixels<1, 6>(d, ys, xs, x++);
+  int64_t done = 0;
+  if ((a.window == 3 || a.window == 5 || a.window == 7) && a.stride <= 2 && a.dilation == 1 &&
+      a.out >= kRun && Most(a.before, a.after) <= a.window / 2) {
+    // The last run overlaps the one before it.
+    for (int64_t x = 0; x < a.out; x += kRun) {
+      kRuns[a.window / 2 - 1][a.stride - 1](d, ys, Least(x, a.out - kRun));
     }
+    done = d.channels / kWidth * kWidth;
   }
-  Finisher(d.epilogue).Complete(d.out, d.channels, d.x.out, d.channels);
+  if (done < d.channels) DepthwisePixels(d, ys, done);
+  Finisher(d.epilogue).Complete(d.out, d.channels, a.out, d.channels);
 }
 
 template <int Vectors, bool Maximum, typename Lanes>
