@@ -45,7 +45,7 @@ asan: setup
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0 \
 		PYTHONPATH=build/asan/lib $(BIN)/pytest -q -s -k "not native" \
-		$(addprefix tests/test_,op_library.py fusion.py cheap_ops.py edge_values.py transformers.py)
+		$(addprefix tests/test_,op_library.py fusion.py cheap_ops.py edge_values.py transformers.py restructuring.py)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tf_mkl_passes/kernels/*.so

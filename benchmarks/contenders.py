@@ -28,7 +28,9 @@ class Files:
     def write(self, batch: int, frozen: bool, onnx: bool) -> np.ndarray:
         """Returns the reference output."""
         import tensorflow as tf
-        from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+        from tensorflow.python.framework.convert_to_constants import (
+            convert_variables_to_constants_v2,
+        )
 
         from tf_mkl_passes.verify.sample_models import sample_input
 
@@ -43,7 +45,9 @@ class Files:
 
             names = {"input_names": ["x:0"], "output_names": ["Identity:0"]}
             path = str(self._folder / "model.onnx")
-            tf2onnx.convert.from_graph_def(_without_erfc(graph_def), **names, opset=18, output_path=path)
+            tf2onnx.convert.from_graph_def(
+                _without_erfc(graph_def), **names, opset=18, output_path=path
+            )
         return traced(tf.constant(x)).numpy()
 
 
@@ -56,8 +60,12 @@ def _without_erfc(graph_def: Any) -> Any:
         product = nodes[node.input[0]]
         negation = next(nodes[name] for name in product.input if nodes[name].op == "Neg")
         negation.op = "Identity"
-        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr=node.attr)
-        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": node.attr["T"]})
+        erf = graph_def.node.add(
+            name=f"{node.name}/erf", op="Erf", input=node.input, attr=node.attr
+        )
+        one = graph_def.node.add(
+            name=f"{node.name}/one", op="Const", attr={"dtype": node.attr["T"]}
+        )
         one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1.0))
         node.op, node.input[:] = "AddV2", [erf.name, one.name]
     return graph_def
@@ -94,7 +102,9 @@ def _openvino(folder: Path, x: np.ndarray) -> Call:
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(folder / "frozen.pb", "CPU", settings).create_infer_request()
+    request = (
+        openvino.Core().compile_model(folder / "frozen.pb", "CPU", settings).create_infer_request()
+    )
     return lambda: request.infer([x], share_inputs=True)[0]
 
 
@@ -102,7 +112,9 @@ def _onnx_runtime(folder: Path, x: np.ndarray) -> Call:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        folder / "model.onnx", providers=["CPUExecutionProvider"]
+    )
     return lambda: session.run(None, {"x:0": x})[0]
 
 

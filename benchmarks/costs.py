@@ -50,7 +50,9 @@ def costs(folder: Path) -> list[str]:
             first.append(worker.call("first_call"))
             worker.call("burst")
         memory = [worker.call("peak_megabytes") for worker in workers.values()]
-        bursts = {n: functools.partial(w.call, "concurrent_burst", 4, 3) for n, w in workers.items()}
+        bursts = {
+            n: functools.partial(w.call, "concurrent_burst", 4, 3) for n, w in workers.items()
+        }
         times = timing.take_turns(bursts, range(5))
     return [
         "{:.1f} / {:.1f}".format(*first),
@@ -65,8 +67,13 @@ def main(models: str) -> None:
     """Pairs are stock / blocked, frozen, at batch 1."""
     import costs as importable  # a worker cannot find a class of __main__
 
-    click.echo("| | first call, s | peak memory, MB | four threads | rewrite, s |\n|---|--:|--:|--:|--:|")
-    with tempfile.TemporaryDirectory() as name, Worker(contenders.environment(""), TIMEOUT) as helper:
+    click.echo(
+        "| | first call, s | peak memory, MB | four threads | rewrite, s |\n|---|--:|--:|--:|--:|"
+    )
+    with (
+        tempfile.TemporaryDirectory() as name,
+        Worker(contenders.environment(""), TIMEOUT) as helper,
+    ):
         folder = Path(name)
         for model in models.split(","):
             helper.create(contenders.Files, model, folder)
@@ -75,7 +82,9 @@ def main(models: str) -> None:
             seconds = helper.call("of_file", folder / "frozen.pb")
             click.echo(f"| {' | '.join([model, *costs(folder)])} | {seconds:.1f} |")
         for nodes in (5_000, 50_000):
-            click.echo(f"Rewriting a chain of {nodes} nodes: {helper.call('of_chain', nodes):.1f} s")
+            click.echo(
+                f"Rewriting a chain of {nodes} nodes: {helper.call('of_chain', nodes):.1f} s"
+            )
 
 
 if __name__ == "__main__":

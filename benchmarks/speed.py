@@ -73,7 +73,9 @@ def chart(results: dict[int, dict[str, Row]], names: list[str], path: Path) -> N
     palette = dict(zip(list(contenders.LOADERS)[1:], colours, strict=True))
     shown = [name for name in names if name != "stock"]
     figure = Figure(figsize=(11, 3.2 * len(results)), layout="constrained")
-    for axes, (batch, rows) in zip(figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True):
+    for axes, (batch, rows) in zip(
+        figure.subplots(len(results), squeeze=False)[:, 0], results.items(), strict=True
+    ):
         for i, name in enumerate(shown):
             places = [j + (i + 0.5) * 0.8 / len(shown) - 0.4 for j in range(len(rows))]
             heights = [row["speed-up"].get(name, 0) for row in rows.values()]
@@ -101,7 +103,9 @@ def main(models: str, batches: str, chosen: str, rounds: int, output: Path) -> N
     results: dict[int, dict[str, Row]] = {int(batch): {} for batch in batches.split(",")}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        files, *started = (stack.enter_context(Worker(contenders.environment(n), TIMEOUT)) for n in ["", *names])
+        files, *started = (
+            stack.enter_context(Worker(contenders.environment(n), TIMEOUT)) for n in ["", *names]
+        )
         workers = dict(zip(names, started, strict=True))
         for model in models.split(","):
             files.create(contenders.Files, model, folder)

@@ -107,10 +107,12 @@ def test_a_dense_block_copies_each_concat_once(config):
     assert {"concat", "concat_1", "concat_2", "concat_3"} <= sources
 
 
-def test_a_batch_norm_on_its_own(target):
+@pytest.mark.parametrize("live", [False, True])
+def test_a_batch_norm_on_its_own(live, target):
     scale, bias = data(2, 5)
-    result = check(lambda x: tf.nn.relu(x * scale + bias), data(*X), target=target)
-    assert result.compute == ({"_Affine": 1} if target == "blocked" else {"_FusedBatchNormEx": 1})
+    scale, native = (tf.Variable(scale), "_FusedBatchNormEx") if live else (scale, "_FusedConv2D")
+    result = check(lambda x: tf.nn.relu(x * scale + bias), data(2, 17, 9, 5), target=target)
+    assert result.compute == {"_Affine" if target == "blocked" else native: 1}
 
 
 def test_batch_statistics_are_not_folded(target):

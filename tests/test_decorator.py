@@ -303,3 +303,14 @@ def test_assert_same_outputs(assert_same_outputs):
     with pytest.raises(AssertionError, match="nothing was rewritten"):
         assert_same_outputs(tf.sin, x)
     assert not assert_same_outputs(tf.sin, x, allow_unchanged=True).rewrites
+
+
+def test_repeated_calls_that_skip_the_dispatch_behave_the_same():
+    net, x = Net(), tf.constant(data(*X))
+    fast = mkl.function(lambda x: {"y": [net.stock(x)]})
+    for _ in range(4):
+        net.w.assign(net.w * -0.9)
+        assert_same(net.stock(x), fast(x)["y"][0])
+    assert len(fast._function_cache.direct_calls) == 1
+    assert_same(net.stock(x[:1]), fast(x[:1])["y"][0])
+    assert_same(gradients(net.stock, x, [net.w]), gradients(lambda x: fast(x)["y"][0], x, [net.w]))

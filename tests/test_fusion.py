@@ -173,6 +173,7 @@ def test_keras_batch_norm(freeze):
     result = check(model, data(2, 7, 6, 5), freeze=freeze)
     assert list(result.nodes("Conv")[0].attr["fused_ops"].list.s) == [b"Scale", b"Bias"]
     assert result.ops["ReadVariableOp"] == (0 if freeze else 6)
+    assert result.compute == ({"_Conv": 1} if freeze else {"_Conv": 1, "_VectorMath": 1})
 
 
 @pytest.mark.parametrize("shape", [(7, 1), (7, 1, 1), (2, 1, 1, 7), (1, 1, 1, 1, 7)])

@@ -157,3 +157,15 @@ def test_a_graph_far_deeper_than_the_recursion_limit():
     result = rewritten(graph_of(build), ["y:0"])
     assert result.compute == {"_Conv": depth}
     assert (run_graph(result.graph_def, "y:0", {"x:0": np.ones((1, 2, 2, 1))}) == 1).all()
+
+
+def test_a_graph_frozen_by_tensorflow_has_constant_filters():
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    w = tf.Variable(weights(3, 3, 5, 4))
+    traced = tf.function(lambda x: tf.nn.conv2d(x, w, 1, "SAME") * 2).get_concrete_function(
+        data(*X)
+    )
+    graph_def = convert_variables_to_constants_v2(traced).graph.as_graph_def()
+    result = check_graph(graph_def, ["Identity:0"], {"x:0": data(*X)}, target="native")
+    assert result.compute == {"_FusedConv2D": 1} and result.ops["Const"] == 2

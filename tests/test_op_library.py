@@ -197,6 +197,7 @@ def test_random_shapes_give_a_result_or_an_error():
         ("Conv", 2, {**NO_FUSION, "strides": [2, 3], "padding": "VALID", "channel_blocked": True}),
         ("Conv", 2, {**NO_FUSION, **WINDOW, "depthwise": True, "pads": [5, 0, 0, 3]}),
         ("Conv", 5, {**tail, **WINDOW}),
+        ("ConvChain", 3, {"num_args": 2, "stages": 2, "conv1_depthwise": True}),
         ("MaxPool", 1, pool),
         ("AvgPool", 1, pool),
         ("GlobalAvgPool", 1, {}),
@@ -207,6 +208,13 @@ def test_random_shapes_give_a_result_or_an_error():
     plain = [
         ("_MklPackedMatMul", 2, NO_FUSION),
         ("_MklPackedMatMul", 5, {**tail, "transpose_b": True}),
+        ("_MklAttention", 5, {"num_args": 2, "masks": ["Select", "Mul"], "key_axes": [0, 2, 1]}),
+        ("_MklAttention", 3, NO_FUSION),
+        (
+            "_MklVectorMath",
+            2,
+            {"N": 2, "M": 1, "ops": ["Neg", "Mul"], "operands": [0, 0, 2, 1], "results": [3]},
+        ),
         ("_MklRowSoftmax", 1, {}),
         ("_MklRowLayerNorm", 2, {"num_args": 1, "fused_ops": ["Bias"], "epsilon": 0.1}),
     ]

@@ -125,6 +125,20 @@ class Grower:
         mean, variance = tf.nn.moments(x, [-1], keepdims=True)
         return tf.nn.batch_normalization(x, mean, variance, *self.noise(2, x.shape[3]), 0.1)
 
+    def bottleneck(self, x):
+        wide = self.activation(self.project(x, self.pick(19, 700)))
+        return self.project(self.activation(self.depthwise(wide)))
+
+    def downsample(self, x):
+        y = self.activation(self.project(self.conv(x), x.shape[3]))
+        if self.pick(True, False):
+            return tf.nn.avg_pool2d(self.project(y), 2, 2, self.pick("SAME", "VALID"))
+        return tf.nn.conv2d(y, self.weights(1, 1, x.shape[3], 5), 2, self.pick("SAME", "VALID"))
+
+    def attention(self, x):
+        scores = tf.einsum("btnh,bsnh->bnts", self.project(x, 8), self.project(x, 8)) * 0.3
+        return tf.einsum("bnts,bsnh->btnh", tf.nn.softmax(scores), x)
+
     def stock(self, x):
         return self.pick(
             tf.sin, tf.identity, tf.nn.softmax, lambda x: tf.transpose(x, [0, 2, 1, 3])
@@ -148,7 +162,8 @@ class Grower:
 
 
 LAYERS = (
-    "depthwise project dense batch_norm pad pool binary residual excite concat layer_norm stock"
+    "depthwise project dense batch_norm pad pool binary residual excite concat layer_norm stock "
+    "bottleneck downsample attention"
 ).split()
 
 
@@ -178,7 +193,7 @@ def test_random_graphs():
     def one(source):
         draw = source.draw
         sizes = st.tuples(
-            st.sampled_from([1, 2, 3, 0]), *[st.sampled_from([9, 12, 7, 4, 2, 1])] * 2
+            st.sampled_from([1, 2, 3, 0]), *[st.sampled_from([9, 26, 7, 4, 2, 1])] * 2
         )
         channels, shapes = draw(CHANNELS), draw(st.lists(sizes, min_size=3, max_size=3))
         known = draw(st.sampled_from([0, 1, 3]))  # how many leading sizes are unknown
@@ -232,4 +247,4 @@ def test_random_graphs():
 
     one()
     assert seen["compared"] > 2 * COUNT
-    assert all(seen[rule] for rule in ("convolution", "dense", "pool", "pointwise", "layer-norm"))
+    assert all(seen[rule] for rule in ("convolution", "dense", "pool", "pointwise", "separable"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -22,11 +21,13 @@ from ..graph.program import Program
 from ..passes import library
 from ..passes.freeze import freeze as freeze_variables
 from ..passes.gates import JIT_COMPILE
+from ..targets.table import LIBRARY_OPS
 from ..targets.target import Target
 from . import tracing
 
 # Larger constants are captured instead: TensorFlow keeps several copies of a function's body.
 _LARGEST_EMBEDDED_BYTES = 16 << 10
+_FREE = ("Const", "Identity", "NoOp", "Reshape")
 _FLOATS = (tf.float32, tf.float64)
 
 
@@ -186,12 +187,11 @@ class _Trace:
 def suits_one_thread(program: Program) -> bool:
     """Whether the graph can run node by node on one thread, with nothing lost by that.
 
-    That executor has no control flow and no second device, and would serialise heavy stock ops.
+    That executor has no control flow and no second device, and would serialise stock branches.
     """
-    if program.functions or os.environ.get("NOINLINE"):
+    nodes = program.main.nodes.values()
+    if program.functions or any(n.device or (ops.has_effects(n.op) and n.outputs) for n in nodes):
         return False
-    for node in program.main.nodes.values():
-        stateful = ops.has_effects(node.op) and node.op != "NoOp"
-        if stateful or node.device:
-            return False
-    return len(tf.config.list_logical_devices()) == 1
+    computing = [n for n in nodes if not (n.is_weight or n.fed or n.op in _FREE)]
+    ours = sum(node.op in LIBRARY_OPS for node in computing)
+    return 2 * ours > len(computing) and len(tf.config.list_logical_devices()) == 1

@@ -32,7 +32,7 @@ class DirectCall:
 
     @staticmethod
     def suits(concrete: Any, args: Sequence[Any]) -> bool:
-        """Whether these tensors are the whole call: no defaults, casts, handles or late captures."""
+        """Whether these tensors are the whole call: no default, cast, handle or late capture."""
         signature, graph = concrete.function_type, concrete.graph
         if len(signature.parameters) != len(args) or graph.deferred_external_captures:
             return False

@@ -140,6 +140,9 @@ def _entry_points(meta_graph: Any, program: Program) -> dict[str, list[str | Non
                 if value.node.op in _VARIABLES:
                     variables[saved_object] = value.node.name
     return {
-        name: [*(None for _ in program.functions[name].arguments[len(bound) :]), *map(variables.get, bound)]
+        name: [
+            *(None for _ in program.functions[name].arguments[len(bound) :]),
+            *map(variables.get, bound),
+        ]
         for name, bound in exposed.items()
     }

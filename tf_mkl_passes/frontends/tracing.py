@@ -123,7 +123,7 @@ def replace_body(concrete: Any, body: Body) -> None:
     concrete.__init__(atomic, shared_func_graph=False)
     concrete._arg_keywords = stock._arg_keywords
     concrete._num_positional_args = stock._num_positional_args
-    # Running on the caller's thread saves two hand-overs to the inter-op pool.
+    # Our kernels use every core, so moving between inter-op threads only costs them time.
     concrete._executor = "SINGLE_THREADED_EXECUTOR" if body.single_threaded else ""
     original = concrete._original = _Original(stock, graph.inputs, body)
     # Differentiating a graph swaps the call's function for one that also returns what the

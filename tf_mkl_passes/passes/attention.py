@@ -31,7 +31,10 @@ def _product(node: Node) -> tuple[list[Labelled], str] | None:
         operands, _, result = node.attr("equation").partition("->")
         labels = operands.split(",")
     elif node.op in ("BatchMatMul", "BatchMatMulV2"):
-        labels = ["abji" if node.attr("adj_x") else "abij", "abkj" if node.attr("adj_y") else "abjk"]
+        labels = [
+            "abji" if node.attr("adj_x") else "abij",
+            "abkj" if node.attr("adj_y") else "abjk",
+        ]
         result = "abik"
     else:
         return None
@@ -86,7 +89,9 @@ def attention(softmax: Node, target: Target) -> Iterator[Match]:
         nodes.insert(0, node)
         node = node.inputs[1].node
     if node.op in ("Add", "AddV2"):
-        leads = [_product(v.node) or (_scaled(v.node) and not v.node.is_weight) for v in node.inputs]
+        leads = [
+            _product(v.node) or (_scaled(v.node) and not v.node.is_weight) for v in node.inputs
+        ]
         side = 0 if leads[0] else 1
         masks = {"Add": node.inputs[1 - side], **masks}
         nodes.insert(0, node)
@@ -115,7 +120,9 @@ def attention(softmax: Node, target: Target) -> Iterator[Match]:
     operands, scores = first
     scores = "".join(scores[i] for i in reorder or range(4))
     query, key = operands if scores[2] in operands[0][1] else operands[::-1]
-    (q, q_labels, q_scale), (k, k_labels, k_scale) = (_source(x, unscale=True) for x in (query, key))
+    (q, q_labels, q_scale), (k, k_labels, k_scale) = (
+        _source(x, unscale=True) for x in (query, key)
+    )
     operands, result = second
     (_, roles), value = operands if operands[0][0] is weights else operands[::-1]
     v, v_labels, _ = _source(value, unscale=False)
@@ -135,6 +142,13 @@ def attention(softmax: Node, target: Target) -> Iterator[Match]:
             yield Match(matched, Decline("unsupported", "a head's features are not the last axis"))
             continue
         spec = Attention(
-            node=softmax, x=q, key=k, value=v, masks=masks, scale=scale * q_scale * k_scale, fill=fill, axes=axes
+            node=softmax,
+            x=q,
+            key=k,
+            value=v,
+            masks=masks,
+            scale=scale * q_scale * k_scale,
+            fill=fill,
+            axes=axes,
         )
         yield Match(matched, target.lower(spec))

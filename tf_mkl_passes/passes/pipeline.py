@@ -8,14 +8,33 @@ from .._report import Refusal, Report, Rewrite
 from ..graph import shapes, verifier
 from ..graph.engine import Decline, Engine
 from ..graph.ir import Graph, Node
-from ..targets.table import KERNELS, LAYOUT_OPS
+from ..targets.table import KERNELS, LAYOUT_OPS, LIBRARY_OPS
 from ..targets.target import Target
-from . import attention, convolution, dense, frames, layer_norm, layout, pointwise, pooling, renames, resolution, simplify
+from . import (
+    attention,
+    chains,
+    convolution,
+    dense,
+    frames,
+    layer_norm,
+    layout,
+    pointwise,
+    pooling,
+    renames,
+    resolution,
+    simplify,
+    vector_math,
+)
 from .gates import Gates
 
 # Each list is one sweep. Cheap ops come last, since they only continue what the others start.
 PREPARE = [
-    [dense.unwrap_tensordot, dense.einsum_projection, resolution.pool_first, resolution.split_stride],
+    [
+        dense.unwrap_tensordot,
+        dense.einsum_projection,
+        resolution.pool_first,
+        resolution.split_stride,
+    ],
     [dense.hoist_bias, resolution.hoist_stride],
 ]
 FUSE = [layer_norm.layer_norm, attention.attention], [convolution.convolution, dense.dense]
@@ -49,6 +68,9 @@ def optimize(graph: Graph, target: Target) -> Report:
 
     for rules in [*FUSE, SELECT]:
         engine.sweep(rules, target, gates)
+    engine.sweep([chains.separable], target)
+    if target.name == "blocked" and any(node.op in LIBRARY_OPS for node in graph.nodes.values()):
+        vector_math.gather(graph)
     layout.add_metadata(graph)
     report.conversions = layout.convert_inputs(graph) + layout.convert_outputs(graph)
     frames.anchor_constants(graph)
@@ -69,4 +91,8 @@ def _record(graph: Graph, engine: Engine, report: Report) -> None:
         elif node.op in KERNELS and node.sources:
             reason = engine.refusals.get(node) or engine.declined.get(node) or alone
             report.refusals.append(refusal(node, *reason))
-    report.declined_fusions += [refusal(node, *reason) for node, reason in engine.declined.items()]
+    report.declined_fusions += [
+        refusal(node, *reason)
+        for node, reason in engine.declined.items()
+        if not node.op.startswith("_Mkl")
+    ]

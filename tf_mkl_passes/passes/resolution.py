@@ -38,7 +38,9 @@ def _is_pointwise(conv: Conv | None) -> bool:
     return conv is not None and math.prod(_window(conv)) == 1
 
 
-def _copy(b: Builder, node: Node, inputs: Sequence[Value], shape: Shape, **changes: object) -> Value:
+def _copy(
+    b: Builder, node: Node, inputs: Sequence[Value], shape: Shape, **changes: object
+) -> Value:
     attrs = {name: value for name, value in node.attrs.items() if name != SHAPES}
     return b.raw(node.op, inputs, attrs | ops.encode(node.op, **changes), shape)
 
@@ -135,7 +137,9 @@ def hoist_stride(node: Node, _: Target) -> Iterator[Match]:
         pads = [pad for size in _window(conv) for pad in ((size - 1) // 2, size // 2)]
         padding = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, *pads, 0, 0]}
         changes = {"strides": [1, *strides, 1], **(padding if any(pads) else {})}
-        thin = {first.output: _copy(b, first, first.inputs, _thinned(first.output, strides), **changes)}
+        thin = {
+            first.output: _copy(b, first, first.inputs, _thinned(first.output, strides), **changes)
+        }
         for each in chain[1:]:
             inputs = [
                 value if value.node.is_weight else thin.get(value) or _subsample(b, value, strides)

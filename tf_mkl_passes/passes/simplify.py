@@ -11,6 +11,7 @@ from ..graph.engine import Match, rule
 from ..graph.ir import Graph, Node, Value
 
 _VARIABLE_READS = ("ReadVariableOp", "VariableV2", "Variable")
+_RESHAPES = ("Reshape", "Squeeze", "ExpandDims")
 _PASS_THROUGH = ("Identity", "StopGradient", "Enter")
 
 
@@ -31,8 +32,7 @@ def _can_stand_in(source: Value, node: Node) -> bool:
     return same_device and source.node.op not in ("Switch", "RefSwitch")
 
 
-def _bypass(node: Node) -> Iterator[Match]:
-    source = node.inputs[0]
+def _bypass(node: Node, source: Value) -> Iterator[Match]:
     # The node may also carry a set_shape, which later ops and callers rely on.
     if _can_stand_in(source, node) and (source.shape == node.output.shape or source.is_static):
         yield Match([node], lambda b: source)
@@ -70,19 +70,23 @@ def fold_empty_product(node: Node, _: object) -> Iterator[Match]:
 @rule("drop-identity", ["Identity", "StopGradient", "PreventGradient", "IdentityN"])
 def drop_identity(node: Node, _: object) -> Iterator[Match]:
     if node.inputs:
-        yield from _bypass(node)
+        yield from _bypass(node, node.inputs[0])
 
 
-@rule("drop-no-op", ["Reshape", "Transpose", "Cast"])
+@rule("drop-no-op", [*_RESHAPES, "Transpose", "Cast"])
 def drop_no_op(node: Node, _: object) -> Iterator[Match]:
     source = node.inputs[0]
     if node.op == "Transpose":
         order = node.inputs[1].constant
         idle = order is not None and np.array_equal(order, np.arange(source.rank or 0))
+    elif node.op in _RESHAPES:
+        if source.shape != node.output.shape and (earlier := source.producer(*_RESHAPES)):
+            source = earlier.inputs[0]  # there and back again
+        idle = source.is_static and source.shape == node.output.shape
     else:
-        idle = node.op == "Cast" or (source.is_static and source.shape == node.output.shape)
+        idle = True  # if the types are equal
     if idle:
-        yield from _bypass(node)
+        yield from _bypass(node, source)
 
 
 RULES = [fold_constant, drop_identity, drop_no_op]

@@ -144,7 +144,9 @@ def _attention(spec: specs.Attention, config: Config) -> Build | Decline:
         def as_floats(mask: Value) -> Value:
             if mask.dtype != tf.bool:
                 return mask
-            return b.raw("Cast", [mask], ops.encode("Cast", SrcT=tf.bool, DstT=tf.float32), mask.shape)
+            return b.raw(
+                "Cast", [mask], ops.encode("Cast", SrcT=tf.bool, DstT=tf.float32), mask.shape
+            )
 
         names = ("query_axes", "key_axes", "value_axes", "output_axes")
         attrs: dict[str, Any] = dict(zip(names, spec.axes, strict=True))

@@ -188,12 +188,29 @@ def _global_pool(spec: specs.GlobalPool, config: Config) -> Build | Decline:
     return build
 
 
+def _as_convolution(b: Builder, spec: specs.Pointwise, fused: list[str]) -> Value:
+    channels = spec.x.channels or 0
+    inputs, attrs = _fold(
+        b, b.constant(np.ones((1, 1, 1, channels)), np.float32), spec.tail, [channels]
+    )
+    attrs |= {
+        "strides": [1] * 4,
+        "padding": "VALID",
+        "is_filter_const": True,
+        "TArgs": [tf.float32],
+    }
+    return _kernel(b, "_MklNativeFusedConv2D", [spec.x, *inputs], fused_ops=fused, **attrs)
+
+
 @lower.register
 def _pointwise(spec: specs.Pointwise, config: Config) -> Build | Decline:
-    """An affine map is a batch norm with mean 0 and variance 1."""
+    """An affine map is a 1x1 depthwise convolution, or a batch norm of mean 0 and variance 1."""
     affine, activation, channels = spec.tail.affine, spec.tail.activation, spec.x.channels
     if not (affine.scales and affine.shifts and spec.x.rank == 4 and channels):
         return _unsupported("TensorFlow's only kernel for this is a batch norm on images")
+    if affine.constant:  # twice as fast as the batch norm kernel
+        fused = _fused_ops("Conv2D", spec.tail, config)
+        return fused if isinstance(fused, Decline) else lambda b: _as_convolution(b, spec, fused)
     if activation and activation.name != "Relu":
         return _unsupported(f"TensorFlow's batch norm kernel cannot fuse {activation.name}")
     if activation and config.exact_non_finite:

@@ -58,10 +58,11 @@ BINARY_OPS = frozenset(f"_MklBlocked{op}" for op in "Add Sub Mul Maximum Squared
 # These take and return a metadata tensor for each data tensor.
 LAYOUT_OPS = frozenset(
     {row.blocked for row in KERNELS.values() if row.blocked and "Blocked" in row.blocked}
-    | {"_MklInputConversion"}
+    | {"_MklInputConversion", "_MklBlockedConvChain"}
 )
 # Everything that a graph can hold only where the op library is loaded.
 LIBRARY_OPS = frozenset(
     {row.blocked for row in KERNELS.values() if row.blocked}
-    | {"_MklInputConversion", "_MklToTf", "_MklRowLayerNorm", "_MklAttention"}
+    | LAYOUT_OPS
+    | {"_MklToTf", "_MklRowLayerNorm", "_MklAttention", "_MklVectorMath"}
 )

@@ -24,7 +24,9 @@ class Benchmark:
     mismatch: str | None
 
 
-def bench(models: tuple[Model, Model], case: Case, rounds: Iterable[int], timeout: float) -> Benchmark:
+def bench(
+    models: tuple[Model, Model], case: Case, rounds: Iterable[int], timeout: float
+) -> Benchmark:
     """Both run under the caller's environment, so "stock" is what the user has today."""
     signature, feeds = case
     run = feeds, signature.outputs

@@ -70,6 +70,8 @@ struct Weights {
   Storage Packed(const WeightCache::Form& form, const std::function<Storage()>& pack) const {
     return cache.Get(source, matrix, form, pack);
   }
+  Storage Panels() const;
+  Storage Dense() const;
 };
 
 // These work on NHWC, and on shapes that are not empty.
@@ -81,6 +83,16 @@ std::optional<int> ChooseWinograd(const ConvShape&, bool regardless);
 // Returns false if it met a NaN or Inf, which Winograd would spread across a tile.
 bool WinogradConv(int tiling, const ConvShape&, const float* in, const Weights&, const Epilogue&,
                   float* out);
+
+// A depthwise convolution with a 1x1 convolution before it, after it or both, row by row, so that
+// the wide tensors between them never leave the cache. Only the last may have an addend.
+struct Stage {
+  const ConvShape& shape;
+  const Weights& weights;
+  Epilogue epilogue;
+};
+void SeparableConv(const float* in, const Stage* expand, const Stage& depthwise,
+                   const Stage* project, float* out);
 
 // oneDNN's convolution, with its primitives for the shapes seen last.
 class OneDnnConv {

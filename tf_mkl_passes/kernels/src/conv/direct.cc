@@ -46,7 +46,9 @@ struct Blocks {
     by_pixels = pixels >= 15 * kTileRows * threads;
     if (by_pixels) {
       const bool large_weights = depth * channels > 2 * kInputFloats;
-      const int64_t height = large_weights ? std::clamp(kInputFloats / depth, 12L * kTileRows, kMostBlockRows) : 8 * kTileRows;
+      const int64_t height = large_weights
+                                 ? std::clamp(kInputFloats / depth, 12L * kTileRows, kMostBlockRows)
+                                 : 8 * kTileRows;
       rows = RoundUp(DivUp(pixels, height), threads);
     } else {
       rows = DivUp(pixels, kMostBlockRows);
@@ -60,13 +62,7 @@ struct Blocks {
 void DirectConv(const ConvShape& s, const float* in, const Weights& weights,
                 const Epilogue& epilogue, float* out) {
   const int64_t width = PanelWidth(), panels = DivUp(s.out_channels, width), depth = s.depth();
-  const Storage packed = weights.Packed({WeightCache::kPanels, {}}, [&] {
-    Storage storage = NewStorage(panels * depth * width);
-    ParallelFor(panels, [&](int64_t i) {
-      weights.matrix.PackPanel(i * width, storage.get() + i * depth * width);
-    });
-    return storage;
-  });
+  const Storage packed = weights.Panels();
 
   int64_t image_h = s.y.in, image_w = s.x.in;
   Tensor padded;
@@ -111,13 +107,13 @@ void DirectConv(const ConvShape& s, const float* in, const Weights& weights,
 
 void DepthwiseConv(const ConvShape& s, const float* in, const Weights& weights,
                    const Epilogue& epilogue, float* out) {
-  const Storage dense =
-      weights.Packed({WeightCache::kDense, {}}, [&] { return weights.matrix.Dense(); });
+  const Storage dense = weights.Dense();
   const int64_t row_size = s.x.out * s.out_channels, image_size = s.y.in * s.x.in * s.in_channels;
   ParallelRanges(s.batch * s.y.out, row_size * 4, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      simd().depthwise({in + row / s.y.out * image_size, s.y, s.x, s.in_channels, row % s.y.out,
-                        dense.get(), out + row * row_size, epilogue.At(row * row_size, 0)});
+      simd().depthwise({in + row / s.y.out * image_size, s.y.in, s.y, s.x, s.in_channels,
+                        row % s.y.out, dense.get(), out + row * row_size,
+                        epilogue.At(row * row_size, 0)});
     }
   });
 }

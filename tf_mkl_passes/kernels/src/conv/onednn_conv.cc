@@ -10,18 +10,30 @@ namespace {
 void AppendActivation(Activation activation, dnnl::post_ops& ops) {
   using A = dnnl::algorithm;
   switch (activation.kind) {
-    case Activation::kNone: return;
-    case Activation::kRelu: return ops.append_eltwise(A::eltwise_relu, 0, 0);
-    case Activation::kRelu6: return ops.append_eltwise(A::eltwise_clip, 0, 6);
-    case Activation::kLeakyRelu: return ops.append_eltwise(A::eltwise_relu, activation.alpha, 0);
-    case Activation::kElu: return ops.append_eltwise(A::eltwise_elu, 1, 0);
-    case Activation::kTanh: return ops.append_eltwise(A::eltwise_tanh, 0, 0);
-    case Activation::kSigmoid: return ops.append_eltwise(A::eltwise_logistic, 0, 0);
-    case Activation::kSwish: return ops.append_eltwise(A::eltwise_swish, 1, 0);
-    case Activation::kHardSwish: return ops.append_eltwise(A::eltwise_hardswish, 1.f / 6, 0.5f);
-    case Activation::kHardSigmoid: return ops.append_eltwise(A::eltwise_hardsigmoid, 1.f / 6, 0.5f);
-    case Activation::kGeluErf: return ops.append_eltwise(A::eltwise_gelu_erf, 0, 0);
-    case Activation::kGeluTanh: return ops.append_eltwise(A::eltwise_gelu_tanh, 0, 0);
+    case Activation::kNone:
+      return;
+    case Activation::kRelu:
+      return ops.append_eltwise(A::eltwise_relu, 0, 0);
+    case Activation::kRelu6:
+      return ops.append_eltwise(A::eltwise_clip, 0, 6);
+    case Activation::kLeakyRelu:
+      return ops.append_eltwise(A::eltwise_relu, activation.alpha, 0);
+    case Activation::kElu:
+      return ops.append_eltwise(A::eltwise_elu, 1, 0);
+    case Activation::kTanh:
+      return ops.append_eltwise(A::eltwise_tanh, 0, 0);
+    case Activation::kSigmoid:
+      return ops.append_eltwise(A::eltwise_logistic, 0, 0);
+    case Activation::kSwish:
+      return ops.append_eltwise(A::eltwise_swish, 1, 0);
+    case Activation::kHardSwish:
+      return ops.append_eltwise(A::eltwise_hardswish, 1.f / 6, 0.5f);
+    case Activation::kHardSigmoid:
+      return ops.append_eltwise(A::eltwise_hardsigmoid, 1.f / 6, 0.5f);
+    case Activation::kGeluErf:
+      return ops.append_eltwise(A::eltwise_gelu_erf, 0, 0);
+    case Activation::kGeluTanh:
+      return ops.append_eltwise(A::eltwise_gelu_tanh, 0, 0);
   }
 }
 
@@ -30,8 +42,9 @@ Desc DescribeFilter(const ConvShape& s) {
   if (s.groups == 1) {
     return Desc({s.out_channels, s.in_channels, s.y.window, s.x.window}, kF32, Tag::hwio);
   }
-  return Desc({s.groups, s.out_channels / s.groups, s.in_channels / s.groups, s.y.window, s.x.window},
-              kF32, Tag::hwigo);
+  return Desc(
+      {s.groups, s.out_channels / s.groups, s.in_channels / s.groups, s.y.window, s.x.window}, kF32,
+      Tag::hwigo);
 }
 
 bool IsJit(const dnnl::primitive_desc& plan) {

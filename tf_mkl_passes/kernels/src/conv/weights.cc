@@ -32,6 +32,21 @@ Storage Matrix::Dense() const {
   return dense;
 }
 
+Storage Weights::Panels() const {
+  return Packed({WeightCache::kPanels, {}}, [&] {
+    const int64_t width = PanelWidth(), panels = DivUp(matrix.columns, width);
+    Storage storage = NewStorage(panels * matrix.depth * width);
+    ParallelFor(panels, [&](int64_t i) {
+      matrix.PackPanel(i * width, storage.get() + i * matrix.depth * width);
+    });
+    return storage;
+  });
+}
+
+Storage Weights::Dense() const {
+  return Packed({WeightCache::kDense, {}}, [&] { return matrix.Dense(); });
+}
+
 Storage WeightCache::Get(const Tensor& source, const Matrix& matrix, const Form& form,
                          const std::function<Storage()>& pack) const {
   constexpr size_t kMostForms = 3;

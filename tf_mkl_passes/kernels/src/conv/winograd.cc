@@ -70,8 +70,9 @@ std::optional<int> ChooseWinograd(const ConvShape& s, bool regardless) {
     const Grid grid(simd().winograd[i], s);
     if (grid.w.window_h != s.y.window || grid.w.window_w != s.x.window) continue;
     const double cost =
-        grid.positions * Cost(grid.tiles, s.in_channels * s.out_channels,
-                              grid.tiles * (RoundUp(s.in_channels, 16) + RoundUp(s.out_channels, 16)));
+        grid.positions *
+        Cost(grid.tiles, s.in_channels * s.out_channels,
+             grid.tiles * (RoundUp(s.in_channels, 16) + RoundUp(s.out_channels, 16)));
     if (cost < least) least = cost, best = i;
   }
   return best;
@@ -120,8 +121,17 @@ bool WinogradConv(int tiling, const ConvShape& s, const float* in, const Weights
     const int64_t channel = chunk * kChunk, channels = std::min(kChunk, s.out_channels - channel);
     const float* panels = packed.get() + channel * grid.positions * c;
     for (int p = 0; p < grid.positions; ++p, panels += ChunkWidth(s, channel) * c) {
-      simd().product({planes + p * in_plane, row_offsets, count, &no_offset, 1, c, panels,
-                      RoundUp(channels, simd().width), products + p * out_plane, kChunk, {}});
+      simd().product({planes + p * in_plane,
+                      row_offsets,
+                      count,
+                      &no_offset,
+                      1,
+                      c,
+                      panels,
+                      RoundUp(channels, simd().width),
+                      products + p * out_plane,
+                      kChunk,
+                      {}});
     }
     for (int64_t i = 0; i < count; ++i) {
       const auto [image, y, x] = grid.CornerOf(first + i);
@@ -141,7 +151,8 @@ bool WinogradConv(int tiling, const ConvShape& s, const float* in, const Weights
       for (int64_t first = first_tile(block), t = first; t < first_tile(block + 1); ++t) {
         transform(t, planes + (t - first) * pitch);
       }
-      for (int64_t chunk = 0; chunk < chunks; ++chunk) finish(block, chunk, planes, planes + in_floats);
+      for (int64_t chunk = 0; chunk < chunks; ++chunk)
+        finish(block, chunk, planes, planes + in_floats);
     });
     return finite;
   }
@@ -149,7 +160,8 @@ bool WinogradConv(int tiling, const ConvShape& s, const float* in, const Weights
   const Tensor planes = Tensor::Floats({blocks, in_floats});
   ParallelFor(blocks * height, [&](int64_t task) {
     const int64_t block = task / height, i = task % height, tile = first_tile(block) + i;
-    if (tile < first_tile(block + 1)) transform(tile, planes.data() + block * in_floats + i * pitch);
+    if (tile < first_tile(block + 1))
+      transform(tile, planes.data() + block * in_floats + i * pitch);
   });
   ParallelFor(chunks * blocks, [&](int64_t task) {
     const int64_t block = task % blocks;

@@ -53,8 +53,17 @@ void Multiply(const float* in, int64_t in_stride, int64_t rows, const Matrix& ma
               const float* panels, float* out, int64_t out_stride) {
   int64_t offsets[kBlockRows], no_offset = 0;
   for (int64_t r = 0; r < rows; ++r) offsets[r] = r * in_stride;
-  simd().product(
-      {in, offsets, rows, &no_offset, 1, matrix.depth, panels, matrix.columns, out, out_stride, {}});
+  simd().product({in,
+                  offsets,
+                  rows,
+                  &no_offset,
+                  1,
+                  matrix.depth,
+                  panels,
+                  matrix.columns,
+                  out,
+                  out_stride,
+                  {}});
 }
 
 class AttentionOp : public Kernel {
@@ -77,8 +86,11 @@ class AttentionOp : public Kernel {
   }
 
   void Compute(const Call& call) const override {
-    const View q(call.Input(0), orders_[0]), k(call.Input(1), orders_[1]), v(call.Input(2), orders_[2]);
-    auto mask = [&](int i) { return mask_inputs_[i] ? View(call.Input(mask_inputs_[i]), kInOrder) : View(); };
+    const View q(call.Input(0), orders_[0]), k(call.Input(1), orders_[1]),
+        v(call.Input(2), orders_[2]);
+    auto mask = [&](int i) {
+      return mask_inputs_[i] ? View(call.Input(mask_inputs_[i]), kInOrder) : View();
+    };
     const View add = mask(0), select = mask(1), mul = mask(2);
     auto common = [&](int axis, int64_t a, int64_t b = 1, int64_t c = 1) {
       return Common({a, b, c, add.sizes[axis], select.sizes[axis], mul.sizes[axis]});
@@ -92,7 +104,8 @@ class AttentionOp : public Kernel {
                     " and value " + Show(v.tensor.dims()) + " do not fit");
 
     Dims dims = {0, 0, 0, width};
-    dims[orders_[3][kBatch]] = batch, dims[orders_[3][kHead]] = heads, dims[orders_[3][kRow]] = rows;
+    dims[orders_[3][kBatch]] = batch, dims[orders_[3][kHead]] = heads,
+    dims[orders_[3][kRow]] = rows;
     if (keys == 0 || Count(dims) == 0) return call.SetOutput(0, Tensor::Zeros(dims));
     const View out(Tensor::Floats(dims), orders_[3]);
 
@@ -104,7 +117,8 @@ class AttentionOp : public Kernel {
     ParallelFor(batch * heads * parts, [&](int64_t task) {
       const int64_t part = task % parts, h = task / parts % heads, b = task / parts / heads;
       float* const key_panels = Scratch(key_floats + value_floats + kBlockRows * keys);
-      float *const value_panels = key_panels + key_floats, *const scores = value_panels + value_floats;
+      float *const value_panels = key_panels + key_floats, *const scores =
+                                                               value_panels + value_floats;
       const Matrix key = {k.At(b, h, 0), depth, keys, 1, k.strides[kRow]};
       const Matrix value = {v.At(b, h, 0), keys, width, v.strides[kRow], 1};
       Pack(key, key_panels);

@@ -72,7 +72,8 @@ class ConcatOp : public Kernel {
                 "The concat axis must be a scalar, not " + Show(tensor.dims()));
     const int axis = *tensor.data<int32_t>();
     MKL_REQUIRE(axis >= -rank && axis < rank, "Concat axis " + std::to_string(axis) +
-                                                  " is out of range for rank " + std::to_string(rank));
+                                                  " is out of range for rank " +
+                                                  std::to_string(rank));
     return axis < 0 ? axis + rank : axis;
   }
 
@@ -94,11 +95,11 @@ class ConcatOp : public Kernel {
 };
 
 const OnLoad registration([] {
-  Register<ConcatOp>(LayoutDependent(
-      Fusion::Declare({"_MklBlockedConcat",
-                       {"values: N * T", "axis: int32", "args: num_args * T"},
-                       {"output: T"},
-                       {"N: int >= 1"}})));
+  Register<ConcatOp>(
+      LayoutDependent(Fusion::Declare({"_MklBlockedConcat",
+                                       {"values: N * T", "axis: int32", "args: num_args * T"},
+                                       {"output: T"},
+                                       {"N: int >= 1"}})));
 });
 
 }  // namespace

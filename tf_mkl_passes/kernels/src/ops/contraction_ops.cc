@@ -1,114 +1,103 @@
 // Convolution and dense layers, with their fused tails.
-#include "conv/conv.h"
-#include "ops/elementwise.h"
-#include "ops/window.h"
+#include <deque>
+
+#include "ops/contraction.h"
+#include "runtime/team.h"
 
 namespace mkl {
 namespace {
 
-// Picks an algorithm for each call's shape and runs it.
-class Contraction {
- public:
-  static OpDefinition Declare(OpDefinition definition) {
-    definition.attributes.insert(definition.attributes.end(),
-                                 {"stable_weights: bool = false", "algorithm: string = 'auto'"});
-    return Fusion::Declare(definition);
-  }
-
-  Contraction(const Attributes& attributes, bool channel_blocked)
-      : fusion(attributes, true),
-        cache(attributes.Bool("stable_weights")),
-        algorithm_(channel_blocked ? "onednn" : attributes.String("algorithm")),
-        fused_(channel_blocked, fusion.activation()),
-        unfused_(channel_blocked, {}) {
-    MKL_REQUIRE(algorithm_ == "auto" || algorithm_ == "onednn" || algorithm_ == "direct" ||
-                    algorithm_ == "winograd",
-                "Unknown algorithm " + algorithm_);
-  }
-
-  // `dims` is the result's shape: that of the convolution, or any other with the same order.
-  Operand Run(const ConvShape& s, const Operand& in, const Weights& weights,
-              const Fusion::Args& args, const Dims& dims) const {
-    const Operand* addend = args.addend.tensor ? &args.addend : nullptr;
-    const float* bias = args.bias.data();
-    const bool empty = Count(dims) == 0 || Count(s.input()) == 0;
-    if (!empty && (!addend || addend->dims == dims)) {
-      return Convolve(s, in, weights, bias, addend, true, dims);
-    }
-    // Rare: there is nothing to multiply, or the addend broadcasts.
-    Operand out = empty ? Operand::Plain(Tensor::Zeros(dims))
-                        : Convolve(s, in, weights, bias, nullptr, false, dims);
-    if (empty) Affine(out, args.scale.data(), bias, {}, out);
-    if (addend) out = Combine(BinaryKind::kAdd, out, *addend);
-    Affine(out, nullptr, nullptr, fusion.activation(), out);
-    return out;
-  }
-
-  const Fusion fusion;
-  const WeightCache cache;
-
- private:
-  Operand Convolve(const ConvShape& s, const Operand& in, const Weights& weights, const float* bias,
-                   const Operand* addend, bool activate, const Dims& dims) const {
-    const bool depthwise = s.groups == s.in_channels && s.groups == s.out_channels;
-    if (algorithm_ == "onednn" || (s.groups > 1 && !depthwise)) {
-      return (activate ? fused_ : unfused_).Run(s, in, weights, bias, addend, dims);
-    }
-    const Operand source = in.In(0), sum = addend ? addend->In(0) : Operand();
-    const Operand out = Operand::Allocate(dims, 0);
-    const Epilogue epilogue = {bias, sum.data(), activate ? fusion.activation() : Activation()};
-    if (s.groups > 1) {
-      DepthwiseConv(s, source.data(), weights, epilogue, out.data());
-      return out;
-    }
-    const bool forced = algorithm_ == "winograd";
-    const auto tiling = forced || (algorithm_ == "auto" && cache.stable())
-                            ? ChooseWinograd(s, forced)
-                            : std::nullopt;
-    if (!tiling || !WinogradConv(*tiling, s, source.data(), weights, epilogue, out.data())) {
-      DirectConv(s, source.data(), weights, epilogue, out.data());
-    }
-    return out;
-  }
-
-  const std::string algorithm_;
-  const OneDnnConv fused_, unfused_;
-};
-
 class ConvOp : public Kernel {
  public:
-  explicit ConvOp(const Attributes& attributes)
-      : contraction_(attributes, attributes.Bool("channel_blocked")),
-        window_(attributes),
-        dilations_(attributes.Ints("dilations", 2, 1)),
-        depthwise_(attributes.Bool("depthwise")) {}
+  explicit ConvOp(const Attributes& attributes) : conv_(attributes) {}
 
   void Compute(const Call& call) const override {
-    const Operand in = Read(call, 0), filter = Read(call, 1).In(0);
-    const ConvShape s = ShapeOf(in.dims, filter.dims);
-    const auto args = contraction_.fusion.Read(call, true, 2, s.out_channels);
-    const Matrix matrix = {filter.data(), s.depth(), s.out_channels, s.out_channels, 1, args.scale.data()};
-    Write(call, 0, contraction_.Run(s, in, {filter.tensor, matrix, contraction_.cache}, args, s.output()));
+    const Operand in = Read(call, 0);
+    Write(call, 0, conv_.Run(conv_.Bind(call, 1, in.dims), in));
   }
 
  private:
-  ConvShape ShapeOf(const Dims& in, const Dims& filter) const {
-    auto mismatch = [&] { return "Input " + Show(in) + " does not fit filter " + Show(filter); };
-    MKL_REQUIRE(in.size() == 4 && filter.size() == 4 && Count(filter) > 0, mismatch());
-    const int64_t groups = depthwise_ ? filter[2] : in[3] / filter[2];
-    const int64_t out_channels = depthwise_ ? filter[2] * filter[3] : filter[3];
-    MKL_REQUIRE(groups > 0 && in[3] == groups * (depthwise_ ? 1 : filter[2]) &&
-                    out_channels % groups == 0,
-                mismatch());
-    return {in[0], window_.Slide(0, in[1], filter[0], dilations_[0]),
-            window_.Slide(1, in[2], filter[1], dilations_[1]), in[3], out_channels, groups};
+  const Convolution conv_;
+};
+
+// Two or three convolutions in a row. Stage i has the attributes of one, prefixed "conv<i>_".
+class ConvChainOp : public Kernel {
+ public:
+  static constexpr int kMostStages = 3;
+  static std::string Prefix(int stage) { return "conv" + std::to_string(stage) + "_"; }
+
+  explicit ConvChainOp(const Attributes& attributes) {
+    const int64_t stages = attributes.Int("stages");
+    MKL_REQUIRE(stages <= kMostStages, "Too many stages");
+    int inputs = 0;
+    for (int i = 0; i < stages; ++i) {
+      inputs += convs_.emplace_back(attributes.Prefixed(Prefix(i))).input_count();
+    }
+    MKL_REQUIRE(inputs == attributes.Int("num_args"), "num_args does not match the stages");
   }
 
-  const Contraction contraction_;
-  const Window window_;
-  const Dims dilations_;
-  const bool depthwise_;
+  void Compute(const Call& call) const override {
+    Operand x = Read(call, 0);
+    std::vector<Convolution::Bound> bound;
+    int input = 1;
+    for (const Convolution& conv : convs_) {
+      bound.push_back(conv.Bind(call, input, bound.empty() ? x.dims : bound.back().shape.output()));
+      input += conv.input_count();
+      MKL_REQUIRE(!bound.back().args.addend.tensor || &conv == &convs_.back(),
+                  "Only the last stage may have an addend");
+    }
+    if (const auto fused = RunRowByRow(bound, x)) return Write(call, 0, *fused);
+    for (size_t i = 0; i < bound.size(); ++i) x = convs_[i].Run(bound[i], x);
+    Write(call, 0, x);
+  }
+
+ private:
+  std::optional<Operand> RunRowByRow(const std::vector<Convolution::Bound>& bound,
+                                     const Operand& x) const {
+    auto pointwise = [](const ConvShape& s) {
+      auto idle = [](const Axis& a) { return a.window * a.stride == 1 && a.before + a.after == 0; };
+      return s.groups == 1 && idle(s.y) && idle(s.x);
+    };
+    const size_t middle = pointwise(bound[0].shape), after = bound.size() - middle - 1;
+    const ConvShape &s = bound[middle].shape, &last = bound.back().shape;
+    const Operand& addend = bound.back().args.addend;
+    if (s.groups != s.in_channels || s.groups != s.out_channels || after > 1 ||
+        (after && !pointwise(last)) || (addend.tensor && addend.dims != last.output())) {
+      return {};
+    }
+    // Tensors that fit in L2 gain nothing, and short rows make poor matrix products.
+    constexpr int64_t kCachedFloats = 48 << 10, kShortestRow = 4 * kTileRows;
+    if (Count(s.input()) < kCachedFloats * Threads() || s.x.in < kShortestRow || s.pixels() == 0)
+      return {};
+
+    const Operand in = x.In(0), sum = addend.In(0), out = Operand::Allocate(last.output(), 0);
+    std::vector<Stage> stages;
+    for (size_t i = 0; i < bound.size(); ++i) {
+      stages.push_back({bound[i].shape,
+                        bound[i].weights,
+                        {bound[i].args.bias.data(), nullptr, convs_[i].activation()}});
+    }
+    stages.back().epilogue.addend = sum.data();
+    SeparableConv(in.data(), middle ? &stages[0] : nullptr, stages[middle],
+                  after ? &stages.back() : nullptr, out.data());
+    return out;
+  }
+
+  std::deque<Convolution> convs_;
 };
+
+OpDefinition ConvChainDefinition() {
+  OpDefinition chain = {"_MklBlockedConvChain",
+                        {"input: T", "args: num_args * T"},
+                        {"output: T"},
+                        {"num_args: int >= 2", "stages: int >= 2"}};
+  for (int i = 0; i < ConvChainOp::kMostStages; ++i) {
+    for (const std::string& attribute : Convolution::Declare({}).attributes) {
+      chain.attributes.push_back(ConvChainOp::Prefix(i) + attribute);
+    }
+  }
+  return LayoutDependent(chain);
+}
 
 // [..., K] times [K, N], on plain tensors.
 class MatMulOp : public Kernel {
@@ -127,8 +116,9 @@ class MatMulOp : public Kernel {
     dims.push_back(columns);
     const auto args = contraction_.fusion.Read(call, false, 2, columns);
     const ConvShape s = {1, {1, 1, 1, 1, 1, 0, 0}, {rows, rows, 1, 1, 1, 0, 0}, depth, columns, 1};
-    const Matrix matrix = {b.data(), depth, columns, transposed_ ? 1 : columns,
-                           transposed_ ? depth : 1, args.scale.data()};
+    const Matrix matrix = {
+        b.data(),         depth, columns, transposed_ ? 1 : columns, transposed_ ? depth : 1,
+        args.scale.data()};
     call.SetOutput(0, contraction_.Run(s, a, {b, matrix, contraction_.cache}, args, dims).tensor);
   }
 
@@ -138,12 +128,9 @@ class MatMulOp : public Kernel {
 };
 
 const OnLoad registration([] {
-  Register<ConvOp>(LayoutDependent(Window::Declare(Contraction::Declare(
-      {"_MklBlockedConv",
-       {"input: T", "filter: T", "args: num_args * T"},
-       {"output: T"},
-       {"dilations: list(int) = [1, 1]", "depthwise: bool = false",
-        "channel_blocked: bool = false"}}))));
+  Register<ConvOp>(LayoutDependent(Convolution::Declare(
+      {"_MklBlockedConv", {"input: T", "filter: T", "args: num_args * T"}, {"output: T"}, {}})));
+  Register<ConvChainOp>(ConvChainDefinition());
   Register<MatMulOp>(Contraction::Declare({"_MklPackedMatMul",
                                            {"a: T", "b: T", "args: num_args * T"},
                                            {"product: T"},

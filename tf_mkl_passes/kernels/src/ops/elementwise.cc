@@ -9,9 +9,9 @@ namespace {
 
 // In the order of Activation::Kind.
 const std::vector<std::string>& ActivationNames() {
-  static const std::vector<std::string> names = {
-      "None",  "Relu",      "Relu6",       "LeakyRelu", "Elu",     "Tanh", "Sigmoid",
-      "Swish", "HardSwish", "HardSigmoid", "GeluErf",   "GeluTanh"};
+  static const std::vector<std::string> names = {"None",      "Relu",        "Relu6",   "LeakyRelu",
+                                                 "Elu",       "Tanh",        "Sigmoid", "Swish",
+                                                 "HardSwish", "HardSigmoid", "GeluErf", "GeluTanh"};
   return names;
 }
 
@@ -71,7 +71,9 @@ void CombineStored(BinaryKind kind, const Tensor& x, const Tensor& y, const Tens
     simd().binary({kind,
                    {x.data() + x_at, runs[1].x_stride, inner.x_stride == 0},
                    {y.data() + y_at, runs[1].y_stride, inner.y_stride == 0},
-                   out.data() + out_at, rows, columns});
+                   out.data() + out_at,
+                   rows,
+                   columns});
   };
   if (inner.size == out.size()) {
     return ParallelRanges(inner.size, 1, [&](int64_t begin, int64_t end) {
@@ -96,7 +98,7 @@ void CombineStored(BinaryKind kind, const Tensor& x, const Tensor& y, const Tens
 
 OpDefinition Fusion::Declare(OpDefinition definition) {
   definition.attributes.insert(definition.attributes.end(),
-                               {"num_args: int >= 0", "fused_ops: list(string) = []",
+                               {"num_args: int >= 0 = 0", "fused_ops: list(string) = []",
                                 "activation: string = 'None'", "alpha: float = 0"});
   return definition;
 }
@@ -129,8 +131,8 @@ Fusion::Args Fusion::Read(const Call& call, bool layout_dependent, int first,
   auto vector = [&] {
     const Operand operand = next().In(0);
     MKL_REQUIRE(Count(operand.dims) == channels, "Expected one value for each of " +
-                                                     std::to_string(channels) +
-                                                     " channels, not " + Show(operand.dims));
+                                                     std::to_string(channels) + " channels, not " +
+                                                     Show(operand.dims));
     return operand.tensor;
   };
   Args args;
@@ -161,8 +163,9 @@ void Affine(const Operand& in, const float* scale, const float* bias, Activation
       repeated[wide + i] = bias ? bias[i % channels] : 0.f;
     }
     scale = repeated.data(), bias = scale + wide;
-    ParallelRanges(total / wide, wide,
-                   [&](int64_t begin, int64_t end) { rows(begin * wide, end - begin, wide, 0, wide); });
+    ParallelRanges(total / wide, wide, [&](int64_t begin, int64_t end) {
+      rows(begin * wide, end - begin, wide, 0, wide);
+    });
     rows(total / wide * wide, 1, 0, 0, total % wide);
   } else if (in.block == 0) {
     ParallelRanges(Count(in.dims) / channels, channels, [&](int64_t begin, int64_t end) {

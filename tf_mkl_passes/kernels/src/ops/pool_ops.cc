@@ -31,21 +31,24 @@ Operand Pool(const Operand& in, const PoolAxis& y, const PoolAxis& x, bool maxim
   const Operand out = Operand::Allocate({in.dims[0], y.axis.out, x.axis.out, in.dims[3]}, in.block);
   if (Count(out.dims) == 0) return out;
   const int64_t channels = in.block ? in.block : in.dims[3], row_size = x.axis.out * channels;
-  ParallelRanges(out.tensor.size() / row_size, row_size * y.axis.window * x.axis.window / 2,
-                 [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const auto ys = y.At(row % y.axis.out);
-      const float* top = in.data() + (row / y.axis.out * y.axis.in + ys.first) * x.axis.in * channels;
-      for (int64_t column = 0; column < x.axis.out; ++column) {
-        const auto xs = x.At(column);
-        const int64_t counted = ys.counted * xs.counted;
-        const bool has_zeros = counted > ys.real * xs.real;
-        simd().pool({maximum, top + xs.first * channels, ys.real, xs.real, x.axis.in * channels,
-                     channels, maximum && !has_zeros ? floor : 0.f, maximum ? 1.f : 1.f / counted,
-                     out.data() + row * row_size + column * channels});
-      }
-    }
-  });
+  ParallelRanges(
+      out.tensor.size() / row_size, row_size * y.axis.window * x.axis.window / 2,
+      [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin; row < end; ++row) {
+          const auto ys = y.At(row % y.axis.out);
+          const float* top =
+              in.data() + (row / y.axis.out * y.axis.in + ys.first) * x.axis.in * channels;
+          for (int64_t column = 0; column < x.axis.out; ++column) {
+            const auto xs = x.At(column);
+            const int64_t counted = ys.counted * xs.counted;
+            const bool has_zeros = counted > ys.real * xs.real;
+            simd().pool({maximum, top + xs.first * channels, ys.real, xs.real, x.axis.in * channels,
+                         channels, maximum && !has_zeros ? floor : 0.f,
+                         maximum ? 1.f : 1.f / counted,
+                         out.data() + row * row_size + column * channels});
+          }
+        }
+      });
   return out;
 }
 

@@ -12,9 +12,10 @@ class Window {
  public:
   // `pads` (top, bottom, left, right) are zeros added to the image before `padding` applies.
   static OpDefinition Declare(OpDefinition definition) {
-    definition.attributes.insert(definition.attributes.end(),
-                                 {"strides: list(int)", "padding: {'SAME', 'VALID'}",
-                                  "pads: list(int) = [0, 0, 0, 0]", "data_format: {'NHWC'} = 'NHWC'"});
+    definition.attributes.insert(
+        definition.attributes.end(),
+        {"strides: list(int) = [1, 1]", "padding: {'SAME', 'VALID'} = 'VALID'",
+         "pads: list(int) = [0, 0, 0, 0]", "data_format: {'NHWC'} = 'NHWC'"});
     return definition;
   }
 
@@ -33,7 +34,8 @@ class Window {
     a.out = same_ ? DivUp(padded, a.stride) : (padded - span + a.stride) / a.stride;
     MKL_REQUIRE(a.out >= 0, "Computed output size would be negative: a window of " +
                                 std::to_string(span) + " on an input of " + std::to_string(padded));
-    const int64_t missing = same_ ? std::max<int64_t>(0, (a.out - 1) * a.stride + span - padded) : 0;
+    const int64_t missing =
+        same_ ? std::max<int64_t>(0, (a.out - 1) * a.stride + span - padded) : 0;
     a.before += missing / 2;
     a.after += missing - missing / 2;
     return a;

@@ -96,10 +96,16 @@ std::string MetadataFor(const std::string& argument) {
 
 }  // namespace
 
+Attributes Attributes::Prefixed(const std::string& prefix) const {
+  Attributes part = *this;
+  part.prefix_ += prefix;
+  return part;
+}
+
 bool Attributes::Bool(const char* name) const {
   const Status status;
   TF_Bool value = 0;
-  TF_OpKernelConstruction_GetAttrBool(context_, name, &value, status.get());
+  TF_OpKernelConstruction_GetAttrBool(context_, (prefix_ + name).c_str(), &value, status.get());
   status.Check();
   return value;
 }
@@ -107,7 +113,7 @@ bool Attributes::Bool(const char* name) const {
 int64_t Attributes::Int(const char* name) const {
   const Status status;
   int64_t value = 0;
-  TF_OpKernelConstruction_GetAttrInt64(context_, name, &value, status.get());
+  TF_OpKernelConstruction_GetAttrInt64(context_, (prefix_ + name).c_str(), &value, status.get());
   status.Check();
   return value;
 }
@@ -115,27 +121,29 @@ int64_t Attributes::Int(const char* name) const {
 float Attributes::Float(const char* name) const {
   const Status status;
   float value = 0;
-  TF_OpKernelConstruction_GetAttrFloat(context_, name, &value, status.get());
+  TF_OpKernelConstruction_GetAttrFloat(context_, (prefix_ + name).c_str(), &value, status.get());
   status.Check();
   return value;
 }
 
 std::string Attributes::String(const char* name) const {
   const Status status;
-  std::string value(SizeOf(context_, name).second, '\0');
-  TF_OpKernelConstruction_GetAttrString(context_, name, value.data(), value.size(), status.get());
+  std::string value(SizeOf(context_, (prefix_ + name).c_str()).second, '\0');
+  TF_OpKernelConstruction_GetAttrString(context_, (prefix_ + name).c_str(), value.data(),
+                                        value.size(), status.get());
   status.Check();
   return value;
 }
 
 std::vector<std::string> Attributes::Strings(const char* name) const {
-  const auto [count, bytes] = SizeOf(context_, name);
+  const auto [count, bytes] = SizeOf(context_, (prefix_ + name).c_str());
   std::vector<char*> starts(count);
   std::vector<size_t> lengths(count);
   std::string storage(bytes, '\0');
   const Status status;
-  TF_OpKernelConstruction_GetAttrStringList(context_, name, starts.data(), lengths.data(), count,
-                                            storage.data(), bytes, status.get());
+  TF_OpKernelConstruction_GetAttrStringList(context_, (prefix_ + name).c_str(), starts.data(),
+                                            lengths.data(), count, storage.data(), bytes,
+                                            status.get());
   status.Check();
   std::vector<std::string> values;
   for (int i = 0; i < count; ++i) values.emplace_back(starts[i], lengths[i]);
@@ -145,9 +153,9 @@ std::vector<std::string> Attributes::Strings(const char* name) const {
 Dims Attributes::Ints(const char* name, size_t count, int64_t least) const {
   constexpr int64_t kMost = 1 << 20;
   const Status status;
-  Dims values(SizeOf(context_, name).first);
-  TF_OpKernelConstruction_GetAttrInt64List(context_, name, values.data(), values.size(),
-                                           status.get());
+  Dims values(SizeOf(context_, (prefix_ + name).c_str()).first);
+  TF_OpKernelConstruction_GetAttrInt64List(context_, (prefix_ + name).c_str(), values.data(),
+                                           values.size(), status.get());
   status.Check();
   bool valid = values.size() == count;
   for (int64_t value : values) valid &= value >= least && value <= kMost;

@@ -14,6 +14,8 @@ namespace mkl {
 class Attributes {
  public:
   explicit Attributes(TF_OpKernelConstruction* context) : context_(context) {}
+  // The attributes whose names start with `prefix`, by the rest of their names.
+  Attributes Prefixed(const std::string& prefix) const;
   bool Bool(const char* name) const;
   int64_t Int(const char* name) const;
   float Float(const char* name) const;
@@ -24,6 +26,7 @@ class Attributes {
 
  private:
   TF_OpKernelConstruction* context_;
+  std::string prefix_;
 };
 
 class Call {

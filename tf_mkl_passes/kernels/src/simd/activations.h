@@ -11,7 +11,8 @@ struct Exponential {
     const Vec r = x - (shifted - kRounder) * 0.693147181f;
     power = (Vec)((IntVec)shifted << 23);
     // A least-squares fit of (e^r - 1) / r.
-    rest = r * (1.00000001f + r * (0.499993717f + r * (0.166665052f + r * (0.0418756988f + r * 0.00836915645f))));
+    rest = r * (1.00000001f +
+                r * (0.499993717f + r * (0.166665052f + r * (0.0418756988f + r * 0.00836915645f))));
   }
 };
 
@@ -36,7 +37,7 @@ MKL_INLINE Vec Phi(Vec x) {
   const Vec z = (x < 0.f ? -x : x) * 0.707106781f;
   const Vec t = 1.f / (1.f + 0.4f * z);
   constexpr float kFit[] = {0.0460432605f, -0.272060903f, 0.462741872f, -0.157388017f,
-                            0.285567305f, 0.180430251f, 0.22917607f, 0.225488413f};
+                            0.285567305f,  0.180430251f,  0.22917607f,  0.225488413f};
   Vec fit = Splat(kFit[0]);
   MKL_UNROLL
   for (unsigned i = 1; i < sizeof kFit / sizeof *kFit; ++i) fit = fit * t + kFit[i];
@@ -75,8 +76,7 @@ MKL_INLINE void WithActivation(Activation activation, const Body& body) {
     case Activation::kGeluErf:
       return body([](Vec x) MKL_LAMBDA { return x * Phi(x); });
     case Activation::kGeluTanh:
-      return body([](Vec x) MKL_LAMBDA {
-        return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
-      });
+      return body(
+          [](Vec x) MKL_LAMBDA { return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
   }
 }

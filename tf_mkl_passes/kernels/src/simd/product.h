@@ -6,7 +6,7 @@ constexpr int kPanel = 2 * kWidth;
 // The weights to fetch from main memory while a panel is in use: those of the next one.
 struct Lookahead {
   const char* next;
-  int64_t step;  // bytes for every four steps of depth
+  int64_t step;  // bytes for every two steps of depth
 };
 
 // `Rows` rows by `Vectors` vectors of one panel, held in registers.
@@ -34,8 +34,10 @@ MKL_INLINE void Accumulate(const Product& p, int64_t row, const float* panel, Lo
     int64_t k = 0;
     for (; k + 4 <= depth; k += 4) {
       __builtin_prefetch(next, 0, 2);
-      next += ahead_step;
-      step(k), step(k + 1), step(k + 2), step(k + 3);
+      step(k), step(k + 1);
+      __builtin_prefetch(next + ahead_step, 0, 2);
+      step(k + 2), step(k + 3);
+      next += 2 * ahead_step;
     }
     for (; k < depth; ++k) step(k);
   }
@@ -78,8 +80,10 @@ void Tiles(const Product& given, int64_t row, int64_t count, int64_t column, con
     }
     Accumulate(p, row, panel, ahead, sums);
     if (whole) {
-      if (addend) each([&](Vec& sum, int r, int c) MKL_LAMBDA { sum += Load(addend + r * stride + c); });
-      if (finisher.clamps) each([&](Vec& sum, int, int) MKL_LAMBDA { sum = finisher.Clamped(sum); });
+      if (addend)
+        each([&](Vec& sum, int r, int c) MKL_LAMBDA { sum += Load(addend + r * stride + c); });
+      if (finisher.clamps)
+        each([&](Vec& sum, int, int) MKL_LAMBDA { sum = finisher.Clamped(sum); });
       each([&](Vec& sum, int r, int c) MKL_LAMBDA { Store(out + r * stride + c, sum); });
       continue;
     }
@@ -104,8 +108,8 @@ void Multiply(const Product& p) {
   const int64_t tiles = (p.rows + kTileRows - 1) / kTileRows;
   const int64_t height = p.rows / tiles, taller = p.rows % tiles;
   const int64_t panel_size = p.taps * p.depth * kPanel;
-  // Between them, a panel's tiles fetch the next panel, as far as a line every fourth step allows.
-  const int64_t ahead_step = Least(64, 4 * kPanel * sizeof(float) / tiles);
+  // Between them, a panel's tiles fetch the next panel, as far as a line every other step allows.
+  const int64_t ahead_step = Least(64, 2 * kPanel * sizeof(float) / tiles);
   const float* panel = p.panels;
   for (int64_t column = 0; column < p.columns; column += kPanel, panel += panel_size) {
     const TileFunction* by_rows = kTiles[p.columns - column > kWidth];

@@ -30,7 +30,8 @@ struct Finisher {
   Vec low, high;
   Activation rest;
 
-  MKL_INLINE explicit Finisher(const Epilogue& e) : bias(e.bias), addend(e.addend), rest(e.activation) {
+  MKL_INLINE explicit Finisher(const Epilogue& e)
+      : bias(e.bias), addend(e.addend), rest(e.activation) {
     clamps = rest.kind == Activation::kRelu || rest.kind == Activation::kRelu6;
     low = Splat(clamps ? 0.f : -kInfinity);
     high = Splat(rest.kind == Activation::kRelu6 ? 6.f : kInfinity);
@@ -102,10 +103,10 @@ void Softmax(const float* in, float scale, float* out, int64_t size) {
   float top = tops[0];
   for (int i = 1; i < kWidth; ++i) top = tops[i] > top ? tops[i] : top;
   const float factor = 1.f / RowSum(size, [&](int64_t c, auto lanes) MKL_LAMBDA {
-    const Vec e = ExpOrZero(Load(out + c, lanes) - top);
-    Store(out + c, e, lanes);
-    return e;
-  });
+                         const Vec e = ExpOrZero(Load(out + c, lanes) - top);
+                         Store(out + c, e, lanes);
+                         return e;
+                       });
   EachVector(0, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
     Store(out + c, Load(out + c, lanes) * factor, lanes);
   });

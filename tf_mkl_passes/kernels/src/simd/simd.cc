@@ -15,7 +15,7 @@ namespace {
 #include "simd/winograd.h"
 }  // namespace
 
-const Simd kSimd = {kWidth, Affine,    Binary,    Multiply,  Depthwise,
-                    Pool,   Softmax,   LayerNorm, kWinograd, sizeof kWinograd / sizeof *kWinograd};
+const Simd kSimd = {kWidth, Affine,  Binary,    Multiply,  Depthwise,
+                    Pool,   Softmax, LayerNorm, kWinograd, sizeof kWinograd / sizeof *kWinograd};
 
 }  // namespace mkl::MKL_ISA

@@ -8,8 +8,18 @@ namespace mkl {
 
 struct Activation {
   enum Kind {
-    kNone, kRelu, kRelu6, kLeakyRelu, kElu, kTanh, kSigmoid,
-    kSwish, kHardSwish, kHardSigmoid, kGeluErf, kGeluTanh,
+    kNone,
+    kRelu,
+    kRelu6,
+    kLeakyRelu,
+    kElu,
+    kTanh,
+    kSigmoid,
+    kSwish,
+    kHardSwish,
+    kHardSigmoid,
+    kGeluErf,
+    kGeluTanh,
   };
   Kind kind = kNone;
   float alpha = 0;  // LeakyRelu's slope
@@ -55,7 +65,8 @@ struct BinaryRows {
 };
 
 // Rows of a matrix times packed weights. Row r is the concatenation, over the taps, of `depth`
-// floats at in + row_offsets[r] + tap_offsets[tap]. Weights are panels of [taps * depth][2 * width].
+// floats at in + row_offsets[r] + tap_offsets[tap]. Weights are panels of [taps * depth][2 *
+// width].
 struct Product {
   const float* in;
   const int64_t* row_offsets;
@@ -78,6 +89,7 @@ struct Axis {
 // One row of output of a depthwise convolution over one NHWC image. Weights are [h][w][channels].
 struct DepthwiseRow {
   const float* image;
+  int64_t ring;  // row i of the image is stored as row i % ring
   Axis y, x;
   int64_t channels, row;
   const float* weights;
@@ -121,9 +133,15 @@ struct Simd {
   int winograd_count;
 };
 
-namespace sse { extern const Simd kSimd; }
-namespace avx2 { extern const Simd kSimd; }
-namespace avx512 { extern const Simd kSimd; }
+namespace sse {
+extern const Simd kSimd;
+}
+namespace avx2 {
+extern const Simd kSimd;
+}
+namespace avx512 {
+extern const Simd kSimd;
+}
 
 const Simd& simd();
 

@@ -3,7 +3,7 @@
 
 #define MKL_INLINE inline __attribute__((always_inline))
 #define MKL_LAMBDA __attribute__((always_inline))
-#define MKL_UNROLL _Pragma("GCC unroll 16")
+#define MKL_UNROLL _Pragma("GCC unroll 32")
 
 constexpr int kWidth = MKL_WIDTH;
 constexpr float kInfinity = __builtin_inff();
@@ -21,7 +21,9 @@ MKL_INLINE int64_t Least(int64_t a, int64_t b) { return a < b ? a : b; }
 MKL_INLINE int64_t Most(int64_t a, int64_t b) { return a > b ? a : b; }
 
 MKL_INLINE Vec Splat(float x) { return x - Vec{}; }
-MKL_INLINE Vec Load(const float* p, Whole = {}) { return *reinterpret_cast<const UnalignedVec*>(p); }
+MKL_INLINE Vec Load(const float* p, Whole = {}) {
+  return *reinterpret_cast<const UnalignedVec*>(p);
+}
 MKL_INLINE void Store(float* p, Vec v, Whole = {}) { *reinterpret_cast<UnalignedVec*>(p) = v; }
 
 // sum += a * b, in the sum's own register. Left to choose in a loop that needs nearly all of the

@@ -11,6 +11,11 @@ struct Taps {
   }
 };
 
+MKL_INLINE const float* InputRow(const DepthwiseRow& d, const Taps& ys, int64_t ky) {
+  const int64_t y = ys.origin + ky * d.y.dilation;
+  return d.image + (y < d.ring ? y : y % d.ring) * d.x.in * d.channels;
+}
+
 // One output pixel, for any window.
 template <int Vectors, typename Lanes>
 MKL_INLINE void DepthwisePixel(const DepthwiseRow& d, const Finisher& finisher, const Taps& ys,
@@ -18,9 +23,9 @@ MKL_INLINE void DepthwisePixel(const DepthwiseRow& d, const Finisher& finisher, 
   const int64_t channels = d.channels;
   Vec sums[Vectors] = {};
   for (int64_t ky = ys.first; ky < ys.end; ++ky) {
+    const float* row = InputRow(d, ys, ky);
     for (int64_t kx = xs.first; kx < xs.end; ++kx) {
-      const int64_t pixel = (ys.origin + ky * d.y.dilation) * d.x.in + xs.origin + kx * d.x.dilation;
-      const float* in = d.image + pixel * channels + channel;
+      const float* in = row + (xs.origin + kx * d.x.dilation) * channels + channel;
       const float* weights = d.weights + (ky * d.x.window + kx) * channels + channel;
       MKL_UNROLL
       for (int v = 0; v < Vectors; ++v) {
@@ -50,7 +55,7 @@ void DepthwisePixels(const DepthwiseRow& given, const Taps ys, int64_t first) {
   }
 }
 
-constexpr int kRun = 7;
+constexpr int kRun = 7, kTallest = 7;
 
 // kRun neighbouring outputs from `x` on, over whole vectors of channels. Each input is loaded once
 // for all the outputs that it reaches. Only the outer Window / 2 inputs may lie in the padding.
@@ -61,8 +66,8 @@ void DepthwiseRun(const DepthwiseRow& given, const Taps ys, int64_t x) {
   const Finisher finisher(d.epilogue);
   const int64_t channels = d.channels, left = x * Stride - d.x.before;
   const int64_t first = -left, end = d.x.in - left;
-  const int64_t row_step = d.y.dilation * d.x.in * channels;
-  const float* const corner = d.image + ys.origin * d.x.in * channels + left * channels;
+  const float* rows[kTallest];
+  for (int64_t ky = ys.first; ky < ys.end; ++ky) rows[ky] = InputRow(d, ys, ky) + left * channels;
   for (int64_t c = 0; c + kWidth <= channels; c += kWidth) {
     const Vec bias = finisher.bias ? Load(finisher.bias + c) : Vec{};
     Vec sums[kRun];
@@ -73,8 +78,9 @@ void DepthwiseRun(const DepthwiseRow& given, const Taps ys, int64_t x) {
       Vec weights[Window];
       MKL_UNROLL
       for (int kx = 0; kx < Window; ++kx, tap += channels) weights[kx] = Load(tap);
-      const float* in = corner + ky * row_step + c;
-      _Pragma("GCC unroll 32") for (int i = 0; i < kInputs; ++i, in += channels) {
+      const float* in = rows[ky] + c;
+      MKL_UNROLL
+      for (int i = 0; i < kInputs; ++i, in += channels) {
         if ((i < Window / 2 && i < first) || (i >= kInputs - Window / 2 && i >= end)) continue;
         const Vec value = Load(in);
         MKL_UNROLL
@@ -102,7 +108,7 @@ void Depthwise(const DepthwiseRow& d) {
   const Taps ys(d.y, d.row);
   int64_t done = 0;
   if ((a.window == 3 || a.window == 5 || a.window == 7) && a.stride <= 2 && a.dilation == 1 &&
-      a.out >= kRun && Most(a.before, a.after) <= a.window / 2) {
+      a.out >= kRun && d.y.window <= kTallest && Most(a.before, a.after) <= a.window / 2) {
     // The last run overlaps the one before it.
     for (int64_t x = 0; x < a.out; x += kRun) {
       kRuns[a.window / 2 - 1][a.stride - 1](d, ys, Least(x, a.out - kRun));

@@ -21,7 +21,8 @@ struct Points {
     double product[kPairs + 2] = {1};
     for (int i = 0; i < kPairs; ++i) {
       if (i == skipped) continue;
-      for (int d = kPairs; d >= 0; --d) product[d] = (d ? product[d - 1] : 0) - Power(i, 2) * product[d];
+      for (int d = kPairs; d >= 0; --d)
+        product[d] = (d ? product[d - 1] : 0) - Power(i, 2) * product[d];
     }
     return product[degree];
   }
@@ -32,7 +33,8 @@ struct Points {
     return spread;
   }
 
-  float all[kPairs + 1] = {}, others[kPairs][kPairs] = {}, powers[kPairs][N] = {}, spreads[kPairs] = {};
+  float all[kPairs + 1] = {}, others[kPairs][kPairs] = {}, powers[kPairs][N] = {},
+                     spreads[kPairs] = {};
   constexpr Points() {
     for (int d = 0; d <= kPairs; ++d) all[d] = Coefficient(-1, d);
     for (int i = 0; i < kPairs; ++i) {
@@ -112,11 +114,17 @@ template <>
 struct Line<1, 1> {
   static constexpr int kOut = 1, kWindow = 1, kSize = 1;
   template <typename In, typename Put>
-  static MKL_INLINE void Filter(const In& in, const Put& out) { out(0, in(0)); }
+  static MKL_INLINE void Filter(const In& in, const Put& out) {
+    out(0, in(0));
+  }
   template <typename In, typename Put>
-  static MKL_INLINE void Input(const In& in, const Put& out) { out(0, in(0)); }
+  static MKL_INLINE void Input(const In& in, const Put& out) {
+    out(0, in(0));
+  }
   template <typename In, typename Put>
-  static MKL_INLINE void Output(const In& in, const Put& out) { out(0, in(0)); }
+  static MKL_INLINE void Output(const In& in, const Put& out) {
+    out(0, in(0));
+  }
 };
 
 // Transforms down the columns, then along the rows. `channels` need not fill the last vector of
@@ -128,12 +136,15 @@ struct Tiling {
     EachVector(0, channels, [&](int64_t c, auto lanes) MKL_LAMBDA {
       Vec half[H::kSize][W::kWindow];
       for (int x = 0; x < W::kWindow; ++x) {
-        H::Filter([&](int y) MKL_LAMBDA { return Load(taps + (y * W::kWindow + x) * tap_stride + c, lanes); },
-                  [&](int y, Vec v) MKL_LAMBDA { half[y][x] = v; });
+        H::Filter(
+            [&](int y)
+                MKL_LAMBDA { return Load(taps + (y * W::kWindow + x) * tap_stride + c, lanes); },
+            [&](int y, Vec v) MKL_LAMBDA { half[y][x] = v; });
       }
       for (int y = 0; y < H::kSize; ++y) {
         W::Filter([&](int x) MKL_LAMBDA { return half[y][x]; },
-                  [&](int x, Vec v) MKL_LAMBDA { Store(planes + (y * W::kSize + x) * plane_stride + c, v); });
+                  [&](int x, Vec v)
+                      MKL_LAMBDA { Store(planes + (y * W::kSize + x) * plane_stride + c, v); });
       }
     });
   }
@@ -148,7 +159,8 @@ struct Tiling {
       }
       for (int y = 0; y < H::kSize; ++y) {
         W::Input([&](int x) MKL_LAMBDA { return half[y][x]; },
-                 [&](int x, Vec v) MKL_LAMBDA { Store(planes + (y * W::kSize + x) * plane_stride + c, v); });
+                 [&](int x, Vec v)
+                     MKL_LAMBDA { Store(planes + (y * W::kSize + x) * plane_stride + c, v); });
       }
     });
   }
@@ -161,24 +173,29 @@ struct Tiling {
     EachVector(0, channels, [&](int64_t c, auto lanes) MKL_LAMBDA {
       Vec half[H::kOut][W::kSize];
       for (int x = 0; x < W::kSize; ++x) {
-        H::Output([&](int y) MKL_LAMBDA { return Load(planes + (y * W::kSize + x) * plane_stride + c, lanes); },
-                  [&](int y, Vec v) MKL_LAMBDA { half[y][x] = v; });
+        H::Output(
+            [&](int y)
+                MKL_LAMBDA { return Load(planes + (y * W::kSize + x) * plane_stride + c, lanes); },
+            [&](int y, Vec v) MKL_LAMBDA { half[y][x] = v; });
       }
       for (int y = 0; y < rows; ++y) {
         Vec row_sum = {};
         W::Output([&](int x) MKL_LAMBDA { return half[y][x]; },
                   [&](int x, Vec v) MKL_LAMBDA {
                     row_sum += v;
-                    if (x < columns) finisher.Put(v, out, y * row_stride + x * pixel_stride + c, c, lanes);
+                    if (x < columns)
+                      finisher.Put(v, out, y * row_stride + x * pixel_stride + c, c, lanes);
                   });
         poison += row_sum * 0.f;
       }
     });
-    for (int y = 0; y < rows; ++y) finisher.Complete(out + y * row_stride, pixel_stride, columns, channels);
+    for (int y = 0; y < rows; ++y)
+      finisher.Complete(out + y * row_stride, pixel_stride, columns, channels);
     return Sum(poison) == 0.f;
   }
 
-  static constexpr Winograd kEntry = {H::kOut, H::kWindow, W::kOut, W::kWindow, Filter, Input, Output};
+  static constexpr Winograd kEntry = {H::kOut, H::kWindow, W::kOut, W::kWindow,
+                                      Filter,  Input,      Output};
 };
 
 constexpr Winograd kWinograd[] = {
