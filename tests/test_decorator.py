@@ -1,5 +1,6 @@
 """`mkl.function` as a drop-in for `tf.function`."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import keras
@@ -314,3 +315,23 @@ def test_repeated_calls_that_skip_the_dispatch_behave_the_same():
     assert len(fast._function_cache.direct_calls) == 1
     assert_same(net.stock(x[:1]), fast(x[:1])["y"][0])
     assert_same(gradients(net.stock, x, [net.w]), gradients(lambda x: fast(x)["y"][0], x, [net.w]))
+
+
+def test_a_copy_is_rewritten_too():
+    layer, x = conv(5, 4), data(*X)
+    clone = copy.deepcopy(mkl.function(layer))
+    assert_same(layer(x), clone(x))
+    assert uses_mkl(clone, x)
+
+
+def test_an_array_that_is_changed_and_assigned_again_is_seen():
+    spare = np.zeros(64 * 64 + 16, np.float32)
+    start = -spare.ctypes.data % 64 // 4  # TensorFlow shares only aligned arrays
+    array = spare[start : start + 64 * 64].reshape(64, 64)
+    w, x = tf.Variable(array), data(3, 64)
+    fast = mkl.function(lambda x: x @ w)
+    for _ in range(3):
+        array[5, 7] += 1
+        w.assign(array)
+        assert_same(x @ array, fast(x))
+    assert uses_mkl(fast, x)

@@ -263,3 +263,10 @@ def test_a_computed_filter_is_packed_on_each_call():
         np.testing.assert_allclose(fast(x, w), tf.nn.conv2d(x, w, 1, "SAME"), atol=1e-5)
     (node,) = (n for n in fast.explain(x, w).graph_def.node if "Conv" in n.op)
     assert node.op == "_MklBlockedConv" and not node.attr["stable_weights"].b
+
+
+def test_a_pad_that_is_also_the_addend_stays(target):
+    layer = conv(5, 5)
+    pads = [[0, 0], [1, 0], [0, 1], [0, 0]]
+    result = check(lambda x: layer(y := tf.pad(x, pads)) + y, data(2, 7, 6, 5), target=target)
+    assert result.ops["Pad"] == 1 and len(result.compute) == 2

@@ -144,3 +144,13 @@ def test_attention_that_cannot_be_fused(options):
 
     result = check(fn, *data(3, 2, 5, 3, 4), data(5), **options)
     assert not result.ops["_MklAttention"] and result.ops["_MklRowSoftmax"] == 1
+
+
+def test_a_row_masked_whole_with_minus_infinity_is_zero():
+    def fn(q, k, v, mask):
+        scores = tf.where(mask, tf.matmul(q, k, transpose_b=True), -float("inf"))
+        return tf.where(mask, tf.nn.softmax(scores), 0.0) @ v
+
+    mask = data(5, 5) > 0
+    mask[2] = False
+    assert check(fn, *data(3, 2, 3, 5, 4), mask).ops["_MklAttention"] == 1

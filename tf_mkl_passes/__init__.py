@@ -13,13 +13,27 @@ from ._errors import Error, FallbackWarning
 from ._report import Report, Result
 
 if _TYPE_CHECKING:
+    from .analyzer.patterns import analyze
     from .frontends.decorator import function
     from .frontends.graph_def import rewrite
 
-__all__ = ["Config", "Error", "FallbackWarning", "Report", "Result", "function", "rewrite"]
+__all__ = [
+    "Config",
+    "Error",
+    "FallbackWarning",
+    "Report",
+    "Result",
+    "analyze",
+    "function",
+    "rewrite",
+]
 
 # These import TensorFlow, which takes seconds that `tf-mkl-passes --help` must not spend.
-_LAZY = {"function": ".frontends.decorator", "rewrite": ".frontends.graph_def"}
+_LAZY = {
+    "analyze": ".analyzer.patterns",
+    "function": ".frontends.decorator",
+    "rewrite": ".frontends.graph_def",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # Refusal codes are stable. Each comes with what a user can do about it.
@@ -117,6 +118,13 @@ class Result:
 
     graph_def: Any
     report: Report
+    # The value for each placeholder, and the tensors to fetch, if those are known.
+    _call: tuple[Mapping[str, Any], Sequence[str]] | None = None
+
+    def _repr_html_(self) -> str:
+        from .explain.notebook import framed
+
+        return framed(self)
 
     def __repr__(self) -> str:
         return str(self.report)

@@ -11,6 +11,7 @@ from tensorflow.python.eager import cancellation, context, execute, record
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
+    function_type_utils,
     polymorphic_function,
     tracing_compilation,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "execute",
     "func_graph",
     "function_cache",
+    "function_type_utils",
     "handle_data_util",
     "polymorphic_function",
     "record",

@@ -14,10 +14,12 @@ from typing import Any
 import click
 
 from .._errors import Error
+from .analyze import analyze
 from .bench import bench
 from .compare import compare
 from .demo import demo
 from .doctor import doctor
+from .explain import explain
 from .rewrite import rewrite
 
 BAD_INPUT = 2
@@ -32,7 +34,7 @@ class _Commands(click.Group):
             sys.exit(BAD_INPUT)
 
 
-@click.group(cls=_Commands, commands=[rewrite, compare, bench, demo, doctor])
+@click.group(cls=_Commands, commands=[rewrite, compare, explain, analyze, bench, demo, doctor])
 @click.version_option(package_name="tf-mkl-passes")
 @click.pass_context
 def main(ctx: click.Context) -> None:

@@ -8,7 +8,7 @@ import click
 from rich.progress import track
 
 from . import common
-from .compare import cases_for, model_pair, running_options
+from .running import cases_for, model_pair, running_options
 
 
 @click.command()
@@ -19,13 +19,13 @@ from .compare import cases_for, model_pair, running_options
 @common.json_option
 def bench(model: str, rounds: int, json_path: str | None, **options: Any) -> None:
     """Time a model against its rewritten form, with the time for each op type."""
-    with model_pair(model, None, options) as pair:
+    with model_pair(model, None, options) as (old, new, _):
         from ..verify import bench as benching
         from ..verify.inputs import describe
 
-        case = cases_for(*pair, options)[0]
+        case = cases_for(old, new, options)[0]
         turns = track(range(rounds), "Timing", transient=True)
-        result = benching.bench(pair, case, turns, options["timeout"])
+        result = benching.bench((old, new), case, turns, options["timeout"])
 
     for name, by_op in result.seconds_by_op.items():
         total = sum(by_op.values()) or 1.0

@@ -48,6 +48,7 @@ def rewriting_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 json_option = click.option("--json", "json_path", metavar="F", help="Write the result as JSON.")
+html_option = click.option("--html", "html_path", metavar="F", help="Write one HTML file.")
 
 
 def choose_target(name: str, config: str | None) -> Target:

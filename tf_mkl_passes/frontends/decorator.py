@@ -15,6 +15,7 @@ import tensorflow as tf
 from .._config import Config, ConfigSource
 from .._errors import FallbackWarning, first_line
 from .._report import Refusal, Report, Result
+from .._tf import function_type_utils
 from ..graph import ops
 from ..graph.ir import Node
 from ..graph.program import Program
@@ -34,7 +35,33 @@ _FLOATS = (tf.float32, tf.float64)
 class Function(tracing.TracingFunction):
     def explain(self, *args: Any, **kwargs: Any) -> Result:
         """The rewritten graph for these arguments, and the report on it."""
-        return self.get_concrete_function(*args, **kwargs)._mkl_explain()
+        concrete = self.get_concrete_function(*args, **kwargs)
+        result = concrete._mkl_explain()
+        return dataclasses.replace(
+            result, _call=_call_of(self, concrete, result.graph_def, args, kwargs)
+        )
+
+
+def _call_of(owner: Function, concrete: Any, graph_def: Any, args: Any, kwargs: Any) -> Any:
+    """What it takes to time the graph, unless the arguments are only specs."""
+    if any(isinstance(each, tf.TypeSpec) for each in tf.nest.flatten((args, kwargs))):
+        return None
+    try:
+        signature = concrete.function_type
+        bound = function_type_utils.canonicalize_function_inputs(
+            args, kwargs, owner.function_type, owner._default_values
+        )
+        given = signature.unpack_inputs(signature.bind(*bound.args, **bound.kwargs))
+    except (TypeError, ValueError):  # input_signature lets explain() do without arguments
+        return None
+    variables = {id(variable.handle): variable for variable in concrete.variables}
+    values = [variables.get(id(tensor), tensor) for tensor in [*given, *concrete.captured_inputs]]
+    open_inputs = {f"{node.name}:0" for node in graph_def.node if node.op == "Placeholder"}
+    feeds = {
+        t.name: v for t, v in zip(concrete.inputs, values, strict=False) if t.name in open_inputs
+    }
+    known = all(hasattr(value, "numpy") and value.dtype != tf.resource for value in feeds.values())
+    return (feeds, [tensor.name for tensor in concrete.outputs]) if known else None
 
 
 def function(

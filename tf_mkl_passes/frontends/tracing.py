@@ -69,6 +69,13 @@ class TracingFunction(polymorphic_function.Function):
         function._on_trace = on_trace
         return function
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_function_cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._function_cache = _NotifyingCache(self)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cache, key = self._function_cache, None if kwargs else call_key(args)
         if direct := cache.direct_calls.get(key):

@@ -21,6 +21,9 @@ class Decline:
     text: str
 
 
+_OTHER_READER = Decline("other-reader", "a value inside the pattern has another reader")
+
+
 @dataclasses.dataclass(frozen=True)
 class Match:
     """Nodes in order of execution, and how to compute the last one's first output without them."""
@@ -79,11 +82,11 @@ class Engine:
         for match in rule.propose(root, context):
             reason = match.build if isinstance(match.build, Decline) else None
             reason = reason or veto(root, match.nodes) or self.check(match.nodes)
-            if reason is None and self._apply(rule.name, match):
+            reason = reason or self._apply(rule.name, match)
+            if reason is None:
                 taken = match.nodes
                 break
-            if reason is not None:
-                failed.append((match, reason))
+            failed.append((match, reason))
         for match, reason in failed:  # the smallest match that a node was in has the last word
             for node in match.nodes:
                 if node is root and not taken:
@@ -108,10 +111,10 @@ class Engine:
                 return Decline("control-edge", "a node inside the pattern orders another node")
             for value in node.outputs[node is last :]:
                 if any(reader not in inside for reader, _ in value.uses):
-                    return Decline("other-reader", "a value inside the pattern has another reader")
+                    return _OTHER_READER
         return None
 
-    def _apply(self, rule: str, match: Match) -> bool:
+    def _apply(self, rule: str, match: Match) -> Decline | None:
         assert not isinstance(match.build, Decline)
         nodes, last = match.nodes, match.nodes[-1]
         # A constant's value may end up in an attribute, so its control inputs move too.
@@ -122,15 +125,18 @@ class Engine:
         result = match.build(builder)
         is_new = result.node in builder.made
         if not is_new and any(node.controls for node in nodes):
-            self.graph.prune(builder.made)
-            return False  # no node would be left to wait for them
+            return Decline("control-edge", "no node would be left to wait for the control inputs")
+        if any(value.node in nodes for node in builder.made for value in node.inputs):
+            for node in reversed(builder.made):
+                self.graph.remove(node)
+            return _OTHER_READER
         stays = not is_new and self.graph.is_pinned(last)  # to carry its name
 
         uses = [use for use in last.output.uses if not stays or use[0] is not self.graph.sink]
         for reader, slot in uses:
             reader.set_input(slot, result)
         if stays:
-            return bool(uses)
+            return None
         waits = result.node.op != "Const" or controls or result.node.controls or result.node.fed
         for reader in list(last.control_readers):
             reader.drop_control(last)
@@ -156,4 +162,4 @@ class Engine:
             for heir in kernels or [result.node]:
                 heir.sources = {name: None for node in absorbed for name in node.sources}
         self.fired[rule] += 1
-        return True
+        return None

@@ -74,7 +74,8 @@ def concat(node: Node, target: Target) -> Iterator[Match]:
     if _on_last_axis(axis, node.output):
         parts = [inner for part in parts for inner in _parts_of(part) or [part]]
     spec = Concat(node=node, x=parts[0], parts=parts, axis=axis)
-    found = [
-        growth for growth in tails(Growth(node.output), sums=False) if _keeps_its_digits(growth)
-    ]
+    # With several readers, each one's own rule reads past the concat instead.
+    start = Growth(node.output)
+    found = tails(start, sums=False) if node.output.only_reader else [start]
+    found = [growth for growth in found if _keeps_its_digits(growth)]
     yield from with_tails([([node], spec)], found, target)

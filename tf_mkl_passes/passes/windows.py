@@ -42,7 +42,7 @@ def with_padding(spec: W) -> list[tuple[Sequence[Node], W]]:
     if pad.op not in ("Pad", "PadV2") or not all(value.is_constant for value in pad.inputs[1:]):
         return alone
     pads = spatial_pads(pad.inputs[1].node.array.ravel().tolist(), len(spec.strides))
-    if pads is None or spec.x in spec.node.inputs[1:] or any(v.node.array for v in pad.inputs[2:]):
+    if pads is None or any(v.node.array for v in pad.inputs[2:]):
         return alone
     total = tuple(a + b for a, b in zip(pads, spec.pads, strict=True))
     return [([pad, spec.node], dataclasses.replace(spec, x=pad.inputs[0], pads=total)), *alone]

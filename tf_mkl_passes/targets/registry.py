@@ -33,5 +33,5 @@ def has_kernel(op: str, label: str, types: Mapping[str, tf.DType]) -> bool:
 
 def cpu_supports(dtype: tf.DType) -> bool:
     """oneDNN has no fast kernel for 16-bit floats without these extensions."""
-    needed = {tf.bfloat16: "AVX512_SKX", tf.float16: "AVX512FP16"}.get(dtype)
+    needed = {tf.bfloat16: "AVX512BW", tf.float16: "AVX512FP16"}.get(dtype)
     return needed is None or bool(__cpu_features__.get(needed))

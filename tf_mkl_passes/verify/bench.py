@@ -12,7 +12,7 @@ from ..frontends.model_files import Model
 from . import profile, timing
 from .difference import difference
 from .inputs import Case
-from .runner import Runner
+from .runner import STOCK, Runner
 from .worker import Died, Raised, Worker
 
 
@@ -48,3 +48,18 @@ def bench(
         by_op,
         next(filter(None, problems), None),
     )
+
+
+def node_times(
+    original: Model, rewritten: Model, case: Case, timeout: float, grappler: bool = True
+) -> list[profile.NodeTime]:
+    """Without Grappler, stock nodes keep their names and are not fused."""
+    signature, feeds = case
+    with Worker({} if grappler else STOCK, timeout) as worker:
+        try:
+            worker.create(
+                Runner, rewritten.path, signature.meta_graph, grappler, original.checkpoint
+            )
+            return worker.call("profile", feeds, signature.outputs)
+        except (Died, Raised) as error:
+            raise Error(f"cannot time the model: {error}") from None

@@ -93,7 +93,7 @@ def compare(
                 mismatch = mismatch or case
     if all(check.skipped for check in result.checks):
         reason = result.checks[0].skipped if result.checks else "it has no outputs"
-        raise Error(f"nothing to compare: {reason}; try --inputs, --size or --outputs")
+        raise Error(f"nothing to compare: {reason}; try --inputs, --unknown-size or --outputs")
     if mismatch:
         tolerances = (settings.rtol, settings.atol)
         result.divergence = first_divergence(

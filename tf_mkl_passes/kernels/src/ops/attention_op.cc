@@ -145,14 +145,18 @@ class AttentionOp : public Kernel {
     auto combine = [&](BinaryKind kind, Side other) {
       if (other.data) simd().binary({kind, {row, 0, false}, other, row, 1, size});
     };
+    auto overwrite = [&](Side mask, float value) {
+      for (int64_t i = 0; mask.data && i < size; ++i) {
+        if (mask.data[mask.repeats ? 0 : i] == 0) row[i] = value;
+      }
+    };
     const bool masked = add.data || select.data;
     if (masked) combine(BinaryKind::kMul, {&scale_, 0, true});
     combine(BinaryKind::kAdd, add);
-    for (int64_t i = 0; select.data && i < size; ++i) {
-      if (select.data[select.repeats ? 0 : i] == 0) row[i] = fill_;
-    }
+    overwrite(select, fill_);
     simd().softmax(row, masked ? 1.f : scale_, row, size);
     combine(BinaryKind::kMul, mul);
+    overwrite(mul, 0.f);  // a row that was masked whole with -Inf is NaN by now
   }
 
   const Dims kInOrder = {0, 1, 2};

@@ -1,0 +1,35 @@
+"""What users stored must keep working. The files in stored/ are only ever added to."""
+
+from pathlib import Path
+
+import numpy as np
+from google.protobuf import text_format
+from helpers import assert_same, run_graph, v1
+from tensorflow.core.framework.op_def_pb2 import OpList
+
+from tf_mkl_passes.graph import ops
+from tf_mkl_passes.targets.table import LIBRARY_OPS
+
+STORED = Path(__file__).with_name("stored")
+
+
+def test_definitions_only_gain_attributes_with_defaults():
+    released = text_format.Parse((STORED / "ops.pbtxt").read_text(), OpList()).op
+    assert {op.name for op in released} == LIBRARY_OPS, "add the new op to ops.pbtxt"
+    for old in released:
+        new = ops.definition(old.name)
+        assert (new.input_arg, new.output_arg) == (old.input_arg, old.output_arg)
+        assert all(attr in new.attr for attr in old.attr), old.name
+        assert all(attr in old.attr or attr.HasField("default_value") for attr in new.attr)
+
+
+def test_a_stored_graph_gives_what_its_original_does():
+    original, stored = (
+        v1.GraphDef.FromString((STORED / name).read_bytes())
+        for name in ("original.pb", "rewritten.pb")
+    )
+    assert {"_MklBlockedConvChain", "_MklInputConversion", "_MklAttention"} <= {
+        n.op for n in stored.node
+    }
+    feeds = {"x:0": np.sin(np.arange(2 * 8 * 8 * 3, dtype=np.float32)).reshape(2, 8, 8, 3)}
+    assert_same(run_graph(original, "y:0", feeds), run_graph(stored, "y:0", feeds))

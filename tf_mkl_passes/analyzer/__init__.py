@@ -1,0 +1,1 @@
+"""Finds the subgraphs that recur in a graph. Private."""

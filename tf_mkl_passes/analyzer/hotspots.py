@@ -1,0 +1,26 @@
+"""The patterns that still run as stock ops, by the time that they take."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ..verify.profile import NodeTime
+from .links import LinkGraph
+
+
+def stock_seconds(graph: LinkGraph, times: Iterable[NodeTime]) -> dict[int, float]:
+    """Leaves the oneDNN ops out of the graph, and returns the time of each node that is left."""
+    graph.leave_out(lambda op: op.startswith("_Mkl"))
+    numbers = defaultdict(list)
+    for number, (name, op) in enumerate(zip(graph.names, graph.ops, strict=True)):
+        numbers[name.partition("@")[0], op].append(number)
+    seconds: dict[int, float] = defaultdict(float)
+    for entry in times:
+        # The runtime puts the names of the calls before that of a function's node.
+        parts = entry.node.split("/")
+        endings = (("/".join(parts[i:]), entry.op) for i in range(len(parts)))
+        candidates = next((numbers[key] for key in endings if key in numbers), [])
+        for number in candidates:
+            seconds[number] += entry.seconds / len(candidates)
+    return seconds

@@ -1,0 +1,81 @@
+"""What the commands that run a model share."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .._errors import Error
+from . import common
+
+if TYPE_CHECKING:
+    from .._report import Report
+    from ..frontends.model_files import Model
+    from ..verify.inputs import Case
+
+
+def running_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--inputs",
+            "inputs_path",
+            metavar="X.npz",
+            help="Inputs as .npz or .npy. By default they are generated.",
+        ),
+        click.option(
+            "--unknown-size",
+            "sizes",
+            type=click.IntRange(0),
+            multiple=True,
+            help="A size for unknown dimensions; may be repeated.",
+        ),
+        click.option("--seed", type=click.IntRange(0), default=0, show_default=True),
+        click.option("--signature", metavar="NAME", help="Run only this signature."),
+        click.option(
+            "--timeout",
+            type=click.FloatRange(0, 1e6, min_open=True),
+            default=300,
+            show_default=True,
+            help="Seconds for each load or run.",
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@contextlib.contextmanager
+def model_pair(
+    path: str, rewritten_path: str | None, options: dict[str, Any]
+) -> Iterator[tuple[Model, Model, Report | None]]:
+    """The original and the rewritten model, both on disk, and the report if it was made here."""
+    target = common.choose_target(options["target"], options["config"])
+    from ..frontends import model_files, offline, saving
+
+    with model_files.open_model(path) as original, tempfile.TemporaryDirectory() as folder:
+        report = None
+        if rewritten_path is None:
+            rewritten_path = os.path.join(folder, "rewritten")
+            made, report = offline.rewrite_model(
+                original, target, options["outputs"], options["freeze"]
+            )
+            saving.save_model(made, rewritten_path)
+        with model_files.open_model(rewritten_path) as rewritten:
+            if rewritten.kind != original.kind:
+                raise Error(f"{path} is a {original.kind}, but {rewritten_path} a {rewritten.kind}")
+            yield original, rewritten, report
+
+
+def cases_for(original: Model, rewritten: Model, options: dict[str, Any]) -> list[Case]:
+    from ..verify import inputs
+
+    return inputs.cases(
+        original,
+        rewritten,
+        **{key: options[key] for key in ("outputs", "signature", "inputs_path", "seed", "sizes")},
+    )

@@ -1,0 +1,1 @@
+"""Shows a report, in figures and drawings. Private."""

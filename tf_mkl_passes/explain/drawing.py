@@ -1,0 +1,140 @@
+"""Lays out graphs for the page. Grandalf places the nodes."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+
+from grandalf import graphs, layouts
+
+from ..graph.ir import Graph, Node
+from ..graph.protos import RULE
+from ..passes.simplify import mark_weights
+from ..targets.table import LAYOUT_OPS, LIBRARY_OPS
+
+MOST_NODES = 3000
+_PANEL_NODES = 16
+_MOST_EDGES_IN = 4
+_HEIGHT, _GAP, _CHARACTER = 30, 14, 6.4
+_PATTERN_NODE = re.compile(r"\d+:([^\[,]+)((?:\[[^\]]*\])*),")
+
+
+@dataclasses.dataclass
+class Box:
+    kind: str  # blocked, packed, native, stock or conversion
+    label: str
+    detail: str = ""
+    tooltip: str = ""
+    x: float = 0
+    y: float = 0
+
+    @property
+    def width(self) -> float:
+        return 12 + _CHARACTER * max(len(self.label), 0.85 * len(self.detail))
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    caption: str
+    boxes: Sequence[Box]
+    lines: Sequence[Sequence[tuple[float, float]]]
+    width: float
+    height: float
+
+
+def kind_of(op: str) -> str:
+    if op in ("_MklToTf", "_MklInputConversion"):
+        return "conversion"
+    if op in LIBRARY_OPS:
+        return "blocked" if op in LAYOUT_OPS else "packed"
+    return "native" if op.startswith("_Mkl") else "stock"
+
+
+def _laid_out(caption: str, boxes: Sequence[Box], pairs: Iterable[tuple[int, int]]) -> Panel:
+    vertices = [graphs.Vertex(box) for box in boxes]
+    for vertex in vertices:
+        vertex.view = SimpleNamespace(w=vertex.data.width, h=_HEIGHT)
+    edges = [graphs.Edge(vertices[a], vertices[b]) for a, b in sorted(set(pairs)) if a != b]
+    lines: list[list[tuple[float, float]]] = []
+    for edge in edges:
+        edge.view = SimpleNamespace()
+        edge.view.setpath = lambda points, view=edge.view: setattr(view, "points", points)
+    left = float(_GAP)
+    for component in graphs.Graph(vertices, edges).C:
+        layout = layouts.SugiyamaLayout(component)
+        layout.xspace = layout.yspace = _GAP
+        layout.init_all()
+        layout.draw()
+        paths = [edge.view.points for edge in component.sE]
+        xs = [v.view.xy[0] + side * v.view.w / 2 for v in component.sV for side in (-1, 1)]
+        xs += [x for path in paths for x, _ in path]
+        shift = left - min(xs)
+        for vertex in component.sV:
+            vertex.data.x, vertex.data.y = vertex.view.xy[0] + shift, vertex.view.xy[1] + _GAP / 2
+        for path in paths:
+            line = [(x + shift, y + _GAP / 2) for x, y in path]
+            edge_of_box = _HEIGHT / 2 if line[-1][1] > line[0][1] else -_HEIGHT / 2
+            line[0], line[-1] = (
+                (line[0][0], line[0][1] + edge_of_box),
+                (line[-1][0], line[-1][1] - edge_of_box),
+            )
+            lines.append(line)
+        left = max(xs) + shift + _GAP
+    return Panel(caption, boxes, lines, left, max(box.y for box in boxes) + _HEIGHT / 2 + _GAP / 2)
+
+
+def graph_panels(graph: Graph, sources: dict[str, Sequence[str]]) -> list[Panel]:
+    """The computing nodes in order of execution, a few at a time, so that any size can be read."""
+    mark_weights(graph)
+    hidden = ("NoOp", "_MklVectorMath")
+    nodes = [n for n in graph.ordered() if not n.is_weight and n.op not in hidden]
+    nodes = [n for n in nodes if not n.fed or any(not r.is_weight for r in n.readers())][
+        :MOST_NODES
+    ]
+    numbers = {node: i for i, node in enumerate(nodes)}
+    panels = []
+    for start in range(0, len(nodes), _PANEL_NODES):
+        boxes, pairs = [], []
+        for i, node in enumerate(nodes[start : start + _PANEL_NODES]):
+            inputs = sorted({numbers[v.node] for v in node.inputs if v.node in numbers})
+            drawn = [n for n in inputs if start <= n < start + _PANEL_NODES]
+            drawn = drawn[-2:] if len(inputs) > _MOST_EDGES_IN else drawn
+            pairs += [(n - start, i) for n in drawn]
+            boxes.append(
+                _box(
+                    node,
+                    start + i,
+                    [n for n in inputs if n not in drawn],
+                    sources.get(node.name, ()),
+                )
+            )
+        caption = f"{start + 1} to {start + len(boxes)}" + (
+            f" of {graph.name}" if graph.name else ""
+        )
+        panels.append(_laid_out(caption, boxes, pairs))
+    return panels
+
+
+def _box(node: Node, number: int, undrawn: Sequence[int], sources: Sequence[str]) -> Box:
+    details = [f"{len(sources)} nodes"] if len(sources) > 1 else []
+    if undrawn:
+        details.append(f"from {undrawn[-1] + 1}" + (f" +{len(undrawn) - 1}" if undrawn[1:] else ""))
+    tooltip = [node.name, node.op]
+    if undrawn:
+        tooltip.append("Also reads " + ", ".join(str(n + 1) for n in undrawn))
+    if sources:
+        tooltip += [f"Made by the rule {node.attr(RULE)} from:", *sources]
+    label = re.sub("^_Mkl(Blocked|Native)?", "", node.op)
+    return Box(kind_of(node.op), f"{number + 1} {label}", ", ".join(details), "\n".join(tooltip))
+
+
+def pattern_panel(caption: str, signature: str) -> Panel:
+    nodes = _PATTERN_NODE.findall(signature)
+    pairs = [
+        (int(rank), i)
+        for i, (_, links) in enumerate(nodes)
+        for rank in re.findall(r"(\d+)\]", links)
+    ]
+    return _laid_out(caption, [Box(kind_of(op), op, tooltip=signature) for op, _ in nodes], pairs)

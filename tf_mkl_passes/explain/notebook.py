@@ -1,0 +1,50 @@
+"""The report as a notebook shows it."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from .._errors import first_line
+from .._report import Result
+from ..graph import ops
+from ..verify import profile
+from . import page
+from .summary import Timing
+
+
+def _timing(graph_def: Any, call: tuple[Mapping[str, Any], Sequence[str]] | None) -> Timing:
+    """Runs a copy of the graph on copies of its variables."""
+    if call is None:
+        return Timing(problem="there are no input values to run it on")
+    inputs, outputs = call
+    nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+    harmless = ("NoOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert")
+    if effect := next(
+        (n.op for n in nodes if ops.has_effects(n.op) and n.op not in harmless), None
+    ):
+        return Timing(problem=f"running it again would repeat its {effect}")
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        copies = {
+            name: tf.Variable(arrays.pop(name)).handle
+            for name, value in inputs.items()
+            if isinstance(value, tf.Variable)
+        }
+        try:
+            tf.import_graph_def(graph_def, copies, name="")
+            session.run(tf.compat.v1.global_variables_initializer())
+            return Timing(profile.by_op(profile.profile(session, outputs, arrays)))
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            return Timing(problem=first_line(error))
+
+
+def framed(result: Result) -> str:
+    """In a frame, so that the page's styles and the notebook's leave each other alone."""
+    timing = _timing(result.graph_def, result._call)
+    content = page.report_page("Rewritten graph", result.graph_def, result.report, timing)
+    style = "width:100%;height:700px;border:0"
+    return f'<iframe sandbox srcdoc="{html.escape(content)}" style="{style}"></iframe>'
