@@ -48,7 +48,9 @@ def connected_sets(
         start = nodes[turn]
         done.add(start)
         first = [*neighbours[start] - done]
-        stack: list[tuple[tuple[int, ...], list[int], set[int]]] = [((start,), first, {start, *first})]
+        stack: list[tuple[tuple[int, ...], list[int], set[int]]] = [
+            ((start,), first, {start, *first})
+        ]
         tried = 0
         while stack:
             members, candidates, reached = stack.pop()
