@@ -128,3 +128,12 @@ def test_demo_and_doctor():
     output = cli("demo", "Small")
     assert all(part in output for part in ("_Mkl", "Largest difference", "Speed-up"))
     assert "did you mean 'ResNet50'" in cli("demo", "resnet50", status=2)
+
+
+def test_bench_reports_a_ratio_and_the_time_for_each_op_type(tmp_path):
+    source, report = write_frozen(tmp_path / "in.pb"), tmp_path / "r.json"
+    assert "Speed-up" in cli("bench", source, "--rounds", 1, "--json", report)
+    result = json.loads(report.read_text())
+    assert result["mismatch"] is None and result["speed_up"] > 0
+    assert "_MklBlockedConv" in result["seconds_by_op"]["rewritten"]
+    assert any("Conv2D" in op for op in result["seconds_by_op"]["stock"])
