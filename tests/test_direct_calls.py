@@ -1,6 +1,7 @@
 """A repeated eager call skips tf.function's dispatch, and must behave as if it had not."""
 
 import collections
+import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from helpers import assert_same, conv, data, python, weights
 from lookup_forms import bags, specs_of
 
 import tf_mkl_passes as mkl
-from tf_mkl_passes.tf_private.modules import polymorphic_function
+from tf_mkl_passes.tf_private.modules import polymorphic_function, tracing_compilation
 
 W = weights(4, 4)
 Pair = collections.namedtuple("Pair", "left right")
@@ -28,6 +29,16 @@ def dispatches(monkeypatch):
         return original(self, *args, **kwargs)
 
     monkeypatch.setattr(polymorphic_function.Function, "__call__", counted)
+    return calls
+
+
+@pytest.fixture
+def plain_dispatches(monkeypatch):
+    """Grows with each call of a plain tf.function that goes the long way."""
+    calls, original = [], tracing_compilation.call_function
+    monkeypatch.setattr(
+        tracing_compilation, "call_function", lambda *args: calls.append(1) or original(*args)
+    )
     return calls
 
 
@@ -179,3 +190,39 @@ def test_with_asynchronous_ops():
             assert function(tf.ones((300, 300)) @ tf.eye(300))[0, 0] == 300 * step
     """
     python(script)
+
+
+def test_enable_calls_the_functions_that_it_rewrites_directly(grappler, plain_dispatches):
+    w, (x,) = tf.Variable(W), tensors(1)
+
+    def layer(x):
+        return tf.tanh(x @ w + 1) @ w
+
+    rewritten, untouched = tf.function(layer), tf.function(lambda x: x + 1)
+    reports = grappler("auto")
+    for _ in range(3):
+        rewritten(x), untouched(x)
+    plain_dispatches.clear()
+    w.assign(W * 2)
+    assert_same(layer(x), rewritten(x))
+    assert not plain_dispatches and len(reports) == 1
+    assert_same(x + 1, untouched(x))
+    assert len(plain_dispatches) == 1
+
+    with tf.GradientTape(persistent=True) as tape:
+        results = layer(x), rewritten(x)
+    assert_same(*(tape.gradient(y, w) for y in results))
+    assert_same(layer(x[:1]), rewritten(x[:1]))
+    assert_same(layer(x), copy.copy(rewritten)(x))
+
+
+def test_a_direct_call_under_enable_says_where_the_failing_node_was_made(grappler):
+    def checked_layer(x):
+        return tf.debugging.check_numerics(tf.tanh(x @ W + 1) @ W, "bad")
+
+    grappler("auto")
+    function, (x,) = tf.function(checked_layer), tensors(1)
+    for _ in range(3):
+        function(x)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)defined at.*checked_layer"):
+        function(x * np.nan)

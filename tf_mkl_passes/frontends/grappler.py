@@ -26,6 +26,7 @@ from ..passes.custom.compiling import target_with
 from ..rewriting.editor import Editor
 from ..targets.programs import READ_VARIABLES
 from ..targets.target import Target
+from ..tf_private import tracing
 from . import devices
 from .grappler_hook import Hook, Kind, unchanged_log
 
@@ -57,6 +58,7 @@ def enable(target: str = "auto", config: ConfigSource = None, rules: Sequence[Ru
         raise Error(f"cannot hook into Grappler: {problem}")
     with _lock:
         _hook = _hook or Hook()
+        tracing.call_rewritten_functions_directly(_hook.count_rewrites)
         optimizer = _Optimizer(chosen)
         _hook.look_for(optimizer.worthwhile)
         _hook.use(optimizer)

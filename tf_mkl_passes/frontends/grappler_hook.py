@@ -62,6 +62,7 @@ class Hook:
         if not self._library.tf_mkl_prepare(*handles):
             raise Error("cannot hook into Grappler: this TensorFlow lacks its C interface")
         self._optimizer: Optimizer | None = None
+        self._rewrites = 0
         self._busy = threading.RLock()
         self._start()
         atexit.register(self._close)
@@ -81,6 +82,9 @@ class Hook:
             self._start()
         self._optimizer = optimizer
         self._library.tf_mkl_switch(optimizer is not None, False)
+
+    def count_rewrites(self) -> int:
+        return self._rewrites
 
     def _start(self) -> None:
         attached: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -118,6 +122,7 @@ class Hook:
         while ready and (kind := self._library.tf_mkl_receive(starts, sizes)):
             with self._busy:
                 answer = self._optimize(Kind(kind), *map(ctypes.string_at, starts, sizes))
+                self._rewrites += bool(answer)
                 given_up = self._library.tf_mkl_answer(answer, ctypes.c_size_t(len(answer)))
                 del answer  # it may be as large as the model
                 for _ in range(given_up):

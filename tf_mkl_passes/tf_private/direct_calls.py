@@ -10,10 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from .arguments import LITERALS, Unusual, take_apart
-from .modules import (
-    eager_function_run,
-    function_type_utils,
-)
+from .modules import atomic_function, eager_function_run, function_type_utils, tracing_compilation
 from .runtime import plain_runtime, run_function
 
 _MOST_CALLS = 256
@@ -25,13 +22,31 @@ class DirectCalls:
     def __init__(self) -> None:
         self._by_shapes: dict[Hashable, _DirectCall | None] = {}  # None: it needs tf.function
         self._by_form: dict[Hashable, _DirectCall] = {}  # with an input_signature
+        self._traces = 0
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A copy of the function has no traces, so it gets None in place of this."""
+        return type(None), ()
 
     def clear(self) -> None:
         self._by_shapes.clear()
         self._by_form.clear()
 
-    def find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, list[Any]]:
-        """The call or None, a key to `learn` it by or None, and the tensors to call it with."""
+    def call(self, owner: Any, dispatch: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Repeats a known call of the tf.function `owner`. Any other goes to `dispatch`."""
+        if (traces := len(owner._function_cache)) != self._traces:
+            self.clear()  # a new trace may suit the known calls better
+            self._traces = traces
+        direct, key, tensors = self._find(args, kwargs)
+        if direct:
+            return direct.run(tensors)
+        result = dispatch(owner, *args, **kwargs)
+        if key is not None and traces == len(owner._function_cache):
+            self._learn(key, owner, args, kwargs)
+        return result
+
+    def _find(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any, list[Any]]:
+        """Returns the call if it is known, or else a key if it can be learnt; and its tensors."""
         runtime = plain_runtime()
         if not runtime or eager_function_run.RUN_FUNCTIONS_EAGERLY or runtime._server_def:
             return None, None, []
@@ -52,8 +67,12 @@ class DirectCalls:
             return general, None, tensors
         return None, key, tensors
 
-    def learn(self, key: Any, owner: Any, concrete: Any, args: Any, kwargs: Any) -> None:
-        """Remembers that tf.function has sent these arguments to this concrete function."""
+    def _learn(self, key: Any, owner: Any, args: Any, kwargs: Any) -> None:
+        """Remembers the concrete function to which tf.function has just sent these arguments."""
+        bound, options = _bind(owner, args, kwargs), owner._variable_creation_config
+        if owner._created_variables:
+            options = owner._no_variable_creation_config
+        concrete = tracing_compilation.trace_function(bound.args, bound.kwargs, options)
         if len(self._by_shapes) >= _MOST_CALLS:
             self._by_shapes.clear()
         places = _places(owner, concrete, args, kwargs)
@@ -62,13 +81,16 @@ class DirectCalls:
             self._by_form[key[0]] = call
 
 
+def _bind(owner: Any, args: Any, kwargs: Any) -> Any:
+    return function_type_utils.canonicalize_function_inputs(
+        args, kwargs, owner.function_type, owner._default_values
+    )
+
+
 def flat_inputs(owner: Any, concrete: Any, args: Any, kwargs: Any) -> list[Any] | None:
     """The tensors that a call gives the concrete function, or None if they need a cast."""
     try:
-        signature, defaults = concrete.function_type, owner._default_values
-        bound = function_type_utils.canonicalize_function_inputs(
-            args, kwargs, owner.function_type, defaults
-        )
+        signature, bound = concrete.function_type, _bind(owner, args, kwargs)
         return signature.unpack_inputs(signature.bind(*bound.args, **bound.kwargs))
     except (TypeError, ValueError):
         return None
@@ -163,4 +185,9 @@ class _DirectCall:
     def run(self, tensors: list[Any]) -> Any:
         if self._places:
             tensors = [tensors[place] for place in self._places]
-        return self._pack(self._run(tensors))
+        try:
+            return self._pack(self._run(tensors))
+        except tf.errors.OpError:
+            # This adds the place in the user's code that made the failing node, as tf.function does.
+            with atomic_function.InterpolateRuntimeError(self._concrete._inference_function):
+                raise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,11 +24,6 @@ class _NotifyingCache(function_cache.FunctionCache):
         super().__init__()
         self._owner = weakref.ref(owner)
         self.direct_calls = DirectCalls()
-        self.latest = threading.local()
-
-    def lookup(self, *args: Any) -> Any:
-        self.latest.found = found = super().lookup(*args)
-        return found
 
     def add(self, fn: Any, context: Any = None) -> None:
         owner = self._owner()
@@ -37,7 +32,6 @@ class _NotifyingCache(function_cache.FunctionCache):
         creating = context.scope_type == tracing_compilation.ScopeType.VARIABLE_CREATION
         if not (creating and owner._created_variables):
             owner._on_trace(owner, fn)
-        self.direct_calls.clear()  # the new trace may suit them better
         super().add(fn, context)
 
 
@@ -70,21 +64,38 @@ class TracingFunction(polymorphic_function.Function):
         self._function_cache = _NotifyingCache(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        cache = self._function_cache
-        direct, key, tensors = cache.direct_calls.find(args, kwargs)
-        if direct:
-            return direct.run(tensors)
-        cache.latest.found, initialising = None, self._variable_creation_config is None
-        result = super().__call__(*args, **kwargs)
-        if key is not None and (concrete := cache.latest.found) and not initialising:
-            cache.direct_calls.learn(key, self, concrete, args, kwargs)
-        return result
+        dispatch = polymorphic_function.Function.__call__
+        return self._function_cache.direct_calls.call(self, dispatch, args, kwargs)
 
     def __get__(self, instance: Any, owner: Any) -> Any:
         bound = super().__get__(instance, owner)
         if isinstance(bound, TracingFunction):
             bound._on_trace = self._on_trace
         return bound
+
+
+@functools.cache
+def call_rewritten_functions_directly(count_rewrites: Callable[[], int]) -> None:
+    """Gives direct calls to each plain tf.function whose graph Grappler has us rewrite.
+
+    Grappler does not say which function a graph belongs to, but it runs during that function's
+    call. A function that is picked by chance, on another thread, only gets faster too.
+    """
+    dispatch = polymorphic_function.Function._call
+
+    @functools.wraps(dispatch)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if direct_calls := vars(self).get("_mkl_direct_calls"):
+            return direct_calls.call(self, dispatch, args, kwargs)
+        before = count_rewrites()
+        result = dispatch(self, *args, **kwargs)
+        if count_rewrites() != before and not (
+            self._jit_compile or isinstance(self, TracingFunction)
+        ):
+            self._mkl_direct_calls = DirectCalls()
+        return result
+
+    polymorphic_function.Function._call = call
 
 
 def stock_function(owner: TracingFunction) -> Any:

@@ -159,7 +159,9 @@ def _call_stack(_: str) -> None:
 
     expected = network(x)
     grappler.enable()
-    _require_same(expected, tf.function(network)(x))
+    function = tf.function(network)
+    for _ in range(3):  # the last call bypasses tf.function's dispatch
+        _require_same(expected, function(x))
     _require(records.qsize() == 1, "a tf.function was not rewritten")
     with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
         images = tf.compat.v1.placeholder(tf.float32, x.shape)
