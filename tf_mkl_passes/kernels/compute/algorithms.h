@@ -28,7 +28,7 @@ enum class Algorithm {
   kFloatAfterBytes,     // never planned: some images or rows did not fit in int8
 };
 
-// In the same order.
+// The algorithms' names, in the order of the enum.
 constexpr const char* kAlgorithmNames[] = {"depthwise",
                                            "winograd",
                                            "tap by tap",

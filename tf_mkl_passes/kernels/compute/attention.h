@@ -12,14 +12,14 @@ template <typename T>
 struct Heads {
   T* data = nullptr;
   int64_t batch_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;
-  int64_t repeats = 1;  // so many heads in a row share one of those in memory
+  int64_t repeats = 1;  // how many consecutive heads share one stored head
 
   T* At(int64_t batch, int64_t head, int64_t row) const {
     return data + batch * batch_stride + head / repeats * head_stride + row * row_stride;
   }
 };
 
-// A step between the scores and the softmax.
+// A mask or a bias that is applied to the scores before the softmax.
 template <typename T>
 struct Mask {
   // Scores become `fill` under kSelect where the values are 0. Under kCausal, which has no values,

@@ -1,4 +1,4 @@
-// All that a computation takes from its surroundings.
+// The machine, the allocator and the threads that a computation uses.
 #pragma once
 
 #include "compute/algorithms.h"
@@ -12,7 +12,7 @@ namespace mkl {
 template <typename T>
 using Array = std::shared_ptr<T>;
 
-// Good for one call, inside a KernelScope of at least machine.threads.
+// A Context is valid for one call, inside a KernelScope of at least machine.threads.
 struct Context {
   Machine machine;
   const Allocator& allocator;

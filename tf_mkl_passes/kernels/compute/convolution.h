@@ -6,7 +6,7 @@
 
 namespace mkl {
 
-// Follows a plan whose algorithm is not oneDNN's.
+// Runs a convolution with the library's own loops, by the algorithm that the plan chose.
 template <typename T>
 void Convolve(const Context&, const ConvPlan&, const ConvShape&, const T* in, const Weights<T>&,
               const Epilogue<T>&, T* out);
@@ -22,12 +22,13 @@ bool WinogradConv(const Context&, const WinogradPlan&, const ConvShape&, const T
 bool WinogradBfloat(const Context&, const WinogradPlan&, const ConvShape&, const TypedMatrix& in,
                     const Weights<float>&, const Requantization& finish);
 
-// A product for each tap, over just the pixels at which it falls inside the image.
+// Runs one matrix product for each filter tap, over the pixels at which that tap falls inside the
+// image.
 template <typename T>
 void ConvolveTapByTap(const Context&, const ProductPlan&, const ConvShape&, const T* in,
                       const Weights<T>&, const Epilogue<T>&, T* out);
 
-// A 3-D convolution, by the plan for its product.
+// Runs a 3-D convolution as one matrix product.
 template <typename T>
 void ConvolveVolume(const Context&, const ProductPlan&, const VolumeShape&, const T* in,
                     const Weights<T>&, const Epilogue<T>&, T* out);
@@ -54,7 +55,7 @@ void InputGradient(const Context&, const ConvShape&, Preference, const T* filter
 template <typename T>
 void ConvolveTransposed(const Context&, const ConvShape&, const T* in, const Weights<T>&,
                         const Epilogue<T>&, T* out);
-// The plans of the convolutions that make up an input gradient.
+// Returns the plans of the stride-1 convolutions that make up an input gradient.
 std::vector<ConvPlan> PlanInputGradient(const Machine&, ElementType, const ConvShape&, Preference);
 
 // `bias` gets the gradient of a bias after the convolution, unless it is null.

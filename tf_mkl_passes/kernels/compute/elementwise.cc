@@ -8,7 +8,7 @@ struct Run {
   int64_t size, x_stride, y_stride;
 };
 
-// Innermost first, and at least two.
+// Returns the merged axes, innermost first. There are at least two.
 std::vector<Run> Runs(const Dims& x_dims, const Dims& y_dims, const Dims& dims) {
   const Dims x = WithRank(x_dims, dims.size()), y = WithRank(y_dims, dims.size());
   std::vector<Run> runs;
@@ -148,7 +148,7 @@ void Join(const Context& context, const std::vector<Shaped<T>>& parts, int axis,
   const int64_t rows = Count({dims.begin(), dims.begin() + axis}), row_size = Count(dims) / rows;
   Dims widths;
   for (const Shaped<T>& part : parts) widths.push_back(Count(part.dims) / rows);
-  // As many rows at a time as half fill L1, so that the output is written nearly in order.
+  // Each pass takes enough rows to half fill L1, so that the output is written nearly in order.
   const int64_t step = std::max<int64_t>(1, context.machine.caches.l1 / 2 / sizeof(T) / row_size);
   context.ParallelRanges(rows, row_size, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; row += step) {

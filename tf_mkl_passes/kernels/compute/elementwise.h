@@ -28,7 +28,7 @@ struct Shaped {
   const Dims& dims;
 };
 
-// With NumPy's broadcasting, to shape `dims`, which is not empty.
+// Applies a binary op with NumPy's broadcasting. The result's shape `dims` is not empty.
 template <typename T>
 void Combine(const Context&, BinaryKind, Shaped<T> x, Shaped<T> y, const Dims& dims, T* out);
 

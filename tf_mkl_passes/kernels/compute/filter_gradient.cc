@@ -51,7 +51,7 @@ void AddBlock(const Context& context, const Patches<T>& patches, int64_t pixel,
   }
 }
 
-// From [parts][panels][depth + 1][width].
+// The partial sums are stored as [parts][panels][depth + 1][width].
 template <typename T>
 void AddParts(const Context& context, const Grid& grid, T* sums, int64_t depth, T* filter,
               T* bias) {

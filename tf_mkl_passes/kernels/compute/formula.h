@@ -13,7 +13,7 @@ Activation::Kind ActivationNamed(const std::string& name);
 
 using ElementwiseOp = std::variant<BinaryKind, UnaryKind, Activation>;
 
-// By the name of TensorFlow's op, or of an activation.
+// An operation can be looked up by the name of TensorFlow's op, or of an activation.
 ElementwiseOp ElementwiseOpNamed(const std::string& name);
 
 // Values are numbered: first the inputs, then the result of each step.

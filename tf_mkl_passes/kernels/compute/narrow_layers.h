@@ -13,28 +13,30 @@ struct NarrowImages {
   const RowQuantization* ranges = nullptr;  // one an image, if they were taken at run time
 };
 
-// Ungrouped. `finish` has a row for each pixel of the output, and needs no input.
+// Runs an ungrouped convolution. The epilogue `finish` has a row for each output pixel, and needs
+// no input.
 void ConvolveNarrow(const Context&, const NarrowPlan&, const ConvShape&, const NarrowImages&,
                     const NarrowWeights&, const Requantization& finish);
 
-// Follows a plan of PlanWidened. Returns false if Winograd met a NaN or Inf.
+// Runs a bfloat16 convolution in float32, as PlanWidened chose. Returns false if Winograd met a NaN
+// or Inf.
 bool ConvolveWidened(const Context&, const ConvPlan&, const ConvShape&, const TypedMatrix& in,
                      const Weights<float>&, const Requantization& finish);
 
-// `finish` with what the weights add to it.
+// Returns the epilogue `finish` with the weights' scales and corrections added.
 Requantization ForSums(const NarrowWeights&, bool dynamic, Requantization finish);
 
 // What the padding of each image holds: a pixel that stands for zeros.
 std::vector<uint8_t> BlankPixels(const ConvShape&, const NarrowImages&);
 
-// The filter is TensorFlow's.
+// Runs a depthwise convolution, whose filter is in TensorFlow's layout.
 void DepthwiseNarrow(const Context&, const NarrowPlan&, const ConvShape&, const TypedMatrix& in,
                      const float* filter, const Requantization& finish);
 
 void AveragePoolNarrow(const Context&, const Dims& dims, const TypedMatrix& in, const PoolAxis& y,
                        const PoolAxis& x, const TypedMatrix& out);
 
-// The output has the format of the input.
+// Runs a max pool, whose output has the element format of its input.
 void MaxPoolNarrow(const Context&, const Dims& dims, const TypedMatrix& in, const PoolAxis& y,
                    const PoolAxis& x, uint8_t* out);
 

@@ -29,7 +29,8 @@ void EachBand(const Context& context, int64_t columns, const Body& body) {
   });
 }
 
-// To the nearest, for magnitudes below 2^22. Adding this much leaves no bits for a fraction.
+// Rounds to the nearest integer, for magnitudes below 2^22. Adding this much leaves no bits for a
+// fraction.
 float Nearest(float x) { return (x + 12582912.f) - 12582912.f; }
 
 uint16_t BfloatOf(float x) {
@@ -38,13 +39,13 @@ uint16_t BfloatOf(float x) {
   return std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Where each weight goes.
+// Gives the address of each weight in the packed panels.
 struct Places {
   const Tile& tile;
   const InputQuantization& in;
   const int64_t columns, pixels, groups = pixels * in.pixel_bytes() / kGroupBytes;
 
-  // In bytes. The next column of the panel is kGroupBytes on.
+  // The offset is in bytes. The next column of the panel is kGroupBytes on.
   int64_t Of(int64_t k, int64_t column) const {
     const int64_t byte = k / in.channels * in.pixel_bytes() + k % in.channels * BytesOf(in.element);
     const int64_t first = column / tile.panel * tile.panel;

@@ -8,7 +8,7 @@ namespace mkl {
 template <typename T>
 void Softmax(const Context&, const T* in, int64_t rows, int64_t columns, T* out);
 
-// Of each row; unless it is `centred`, an RMS norm. The map follows the normalisation.
+// Normalises each row, and then applies the map. Unless it is `centred`, this is an RMS norm.
 template <typename T>
 void LayerNorm(const Context&, const T* in, int64_t rows, int64_t columns, T epsilon,
                const ChannelMap<T>&, T* out, bool centred = true);
@@ -17,7 +17,7 @@ struct GroupShape {
   int64_t images, pixels, channels, groups;
 };
 
-// Of each group of neighbouring channels, over a whole image, which is not empty.
+// Normalises each group of neighbouring channels over a whole image, which is not empty.
 template <typename T>
 void GroupNorm(const Context&, const T* in, const GroupShape&, T epsilon, const ChannelMap<T>&,
                T* out);

@@ -15,7 +15,7 @@ class Patches {
   Patches(const Patches&) = delete;
   Patches& operator=(const Patches&) = delete;
 
-  // Without their offsets, which Locate writes.
+  // Returns the rows without their offsets, which Locate writes.
   const MatrixRows<T>& rows() const { return rows_; }
   void Locate(Range pixels, int64_t* offsets) const;
 

@@ -174,7 +174,7 @@ const char* TryDirect(const ConvRequest& r, ConvPlan& plan) {
   return nullptr;
 }
 
-// In order of preference. oneDNN takes what they all decline.
+// The algorithms stand in order of preference. oneDNN takes what they all decline.
 constexpr std::pair<Algorithm, decltype(&TryDirect)> kOwnConvolutions[] = {
     {Algorithm::kDepthwise, TryDepthwise},
     {Algorithm::kWinograd, TryWinograd},

@@ -12,7 +12,7 @@
 
 namespace mkl {
 
-// What the graph allows.
+// The algorithm that the node's attributes ask for.
 enum class Preference { kAuto, kDirect, kWinograd, kOneDnn };
 
 // No task of a ProductPlan has more rows.
@@ -53,13 +53,13 @@ struct ConvPlan {
   ProductPlan tap_by_tap;  // its rows are those of the output
   WinogradPlan winograd;
   Grid depthwise;  // rows of the output, and channels
-  // By Algorithm: why each that stands before the chosen one declined.
+  // For each Algorithm that is preferred to the chosen one, this says why it declined.
   std::array<const char*, kAlgorithmCount> declined = {};
 };
 // `weights_kept` is whether a packed form of them outlasts the call.
 ConvPlan PlanConv(const Machine&, ElementType, const ConvShape&, Preference, bool weights_kept);
 
-// For a convolution of bytes or bfloat16 that is ungrouped or depthwise.
+// The plan for an int8 or bfloat16 convolution that is ungrouped or depthwise.
 struct NarrowPlan {
   Algorithm algorithm;
   Grid grid;  // the output's pixels, or its rows if it is depthwise, and its channels
@@ -68,7 +68,7 @@ NarrowPlan PlanNarrow(const Machine&, Element, const ConvShape&, Preference);
 // A plan in float32 for an ungrouped convolution of bfloat16, if that saves more multiplications
 // than the narrow product would make up for.
 std::optional<ConvPlan> PlanWidened(const Machine&, const ConvShape&, Preference);
-// For a depthwise convolution or an average pool.
+// Cuts a depthwise convolution or an average pool into tasks.
 Grid PlanNarrowWindows(const Machine&, const ConvShape&);
 
 Dot DotFor(const Machine&, Element, bool weights_suit_pairs);

@@ -28,7 +28,7 @@ struct DenseLayer {
   const T* in = nullptr;
 };
 
-// As one round of tasks.
+// Runs all the layers in one parallel loop.
 template <typename T>
 void DenseLayers(const Context&, const std::vector<DenseLayer<T>>&);
 

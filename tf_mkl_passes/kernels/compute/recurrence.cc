@@ -18,7 +18,7 @@ Dims Operands(const Instruction& i) {
 
 int64_t Common(int64_t a, int64_t b) { return Broadcast({a}, {b})[0]; }
 
-// Some rows of the batch, on their way through the steps.
+// Runs some rows of the batch through all the time steps.
 template <typename T>
 class Rows {
  public:
@@ -31,7 +31,7 @@ class Rows {
         packed_(packed),
         rows_(rows),
         views_(r.widths.size()) {
-    // A state has two rooms, since its next value may be read from another state.
+    // A state has two buffers, since its next value may be read from another state.
     auto size = [&](int64_t value) {
       return RoundUp(rows.size() * r.widths[value], kCacheLine / sizeof(T));
     };
@@ -167,7 +167,7 @@ Dims Cell::Widths(Dims widths, const std::vector<ProductShape>& weights) const {
 }
 
 Dims Cell::Heights(Dims heights, int64_t steps) const {
-  // By then, each state has met every other that it ever will.
+  // After that many steps, broadcasting between the states can change no row count.
   for (int64_t step = 0; step < std::min(steps, states + 1); ++step) {
     const Dims last = heights;
     for (int64_t i = 0; step && i < states; ++i) heights[sequences + i] = last[next[i]];

@@ -18,7 +18,7 @@ void QuantizeDynamically(const Context&, const float* in, int64_t count, int64_t
                          int64_t columns, const TypedMatrix& out, RowQuantization* ranges,
                          float epsilon = 0);
 
-// Adds 128 to each.
+// Converts signed bytes to unsigned ones, by adding 128 to each.
 void OffsetBytes(const Context&, const int8_t* in, int64_t rows, int64_t columns,
                  const TypedMatrix& out);
 

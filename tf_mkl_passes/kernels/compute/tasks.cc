@@ -3,14 +3,16 @@
 namespace mkl {
 namespace {
 
-// In cells. A thin task is slow for its size, since it loads more for each multiplication.
+// Estimates a task's cost in cells. A thin task is slow for its size, since it loads more for each
+// multiplication.
 double Duration(const Grid& grid, const Tile& tile, int64_t threads) {
   constexpr double kExtraRows = 1.5, kExtraVectors = 0.25;
   return DivUp(grid.tasks(), threads) * (grid.rows.largest() + kExtraRows) *
          (grid.columns.largest() + kExtraVectors * tile.width);
 }
 
-// After this many vectors: the next divisor of a panel, then whole panels in growing steps.
+// Returns the next width to try, in vectors: first the divisors of a panel, then whole panels in
+// growing steps.
 int64_t Wider(int64_t vectors, const Tile& tile) {
   if (vectors >= tile.vectors) return RoundUp(vectors + DivUp(vectors, 4), tile.vectors);
   while (tile.vectors % ++vectors != 0) {

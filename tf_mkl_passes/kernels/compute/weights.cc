@@ -18,7 +18,7 @@ void Matrix<T>::Read(const Kernels<T>& kernels, Range rows, Range part, T* out,
   const int64_t height = rows.size(), count = part.size();
   int64_t in_stride = depth_stride;
   if (column_stride != 1) {
-    // In short runs down each column, so that both sides stay in cache.
+    // The copy goes down each column in short runs, so that both sides stay in the cache.
     constexpr int64_t kRun = 32;
     for (int64_t begin = 0; begin < height; begin += kRun) {
       const int64_t end = std::min(height, begin + kRun);
@@ -70,7 +70,7 @@ Array<const T> Weights<T>::InPanels(const Context& context) const {
   const Matrix<T>& m = matrix;
   auto fill = [&](T* out) {
     const int64_t panel = kernels.tile.panel, panels = DivUp(m.columns, panel);
-    // A band of rows at a time, so that the matrix is read nearly in order.
+    // Packing takes a band of rows at a time, so that the matrix is read nearly in order.
     const int64_t height = m.column_stride == 1 ? 8 : m.depth;
     context.ParallelRanges(DivUp(m.depth, height) * panels, height * std::min(panel, m.columns),
                            [&](int64_t i, int64_t end) {

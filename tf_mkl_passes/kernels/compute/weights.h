@@ -24,7 +24,7 @@ struct Matrix {
   Panels<T> Pack(const Kernels<T>&, T* out) const;
 };
 
-// Names one way to store a matrix.
+// Identifies one packed layout of a matrix, which is called a form.
 struct Form {
   enum Kind {
     kPanels,
@@ -77,12 +77,12 @@ struct Weights {
   std::shared_ptr<const FormStore> store = nullptr;  // without one, each call packs
 
   bool kept() const { return store != nullptr; }
-  // The form's `size` elements, which `fill` writes unless they were kept.
+  // Returns the form's `size` elements. `fill` writes them unless they are cached.
   Array<const T> Packed(const Context&, const Form& form, int64_t size,
                         const std::function<void(T*)>& fill) const;
-  // As Panels.
+  // Returns the weights packed as Panels.
   Array<const T> InPanels(const Context&) const;
-  // Row by row, and scaled.
+  // Returns the weights in row-major order, with their scale applied.
   Array<const T> InRows(const Context&) const;
   // Whether they hold no NaN or Inf. The matrix must be stored without gaps.
   bool IsFinite(const Context&) const;

@@ -281,7 +281,7 @@ class Steps {
     }
   }
 
-  // Rounded up to whole vectors.
+  // The count is rounded up to whole vectors.
   int64_t Whole(int64_t channels) const { return (channels + width_ - 1) & -width_; }
   int64_t ChunkWidth(int64_t first) const {
     return std::min(kWinogradChunk, Whole(s_.out_channels - first));

@@ -35,7 +35,7 @@ constexpr std::chrono::seconds kPatience{3};
 // How long a graph that is sure to stay as it is waits for the log to say so.
 constexpr std::chrono::milliseconds kCourtesy{20};
 
-// Python has the same numbers.
+// frontends/grappler_hook.py has an enum with the same values.
 enum Kind { kClosed, kToRewrite, kNotToRun, kNothingToGain };
 
 struct Request {
@@ -45,7 +45,7 @@ struct Request {
   bool done = false;
 };
 
-// What a forked child must not inherit.
+// The state that a forked child must replace with its own.
 struct Mailbox {
   std::mutex mutex;
   std::condition_variable changed;

@@ -12,7 +12,7 @@ namespace mkl::onednn {
 class Convolution {
  public:
   virtual ~Convolution() = default;
-  // Of the input and the output.
+  // The channel block of both the input and the output.
   virtual int block() const = 0;
   // If it was made with `sum`, `out` holds the addend beforehand.
   virtual void Run(const Context&, const float* in, const Weights<float>&, const float* bias,

@@ -13,7 +13,7 @@ constexpr auto kF32 = dnnl::memory::data_type::f32;
 
 const dnnl::engine& Engine();
 
-// What every primitive starts from.
+// Returns the attributes that every primitive starts from.
 dnnl::primitive_attr PrimitiveAttributes();
 
 inline dnnl::memory Memory(const Desc& desc, const void* data) {
@@ -23,7 +23,7 @@ inline dnnl::memory Memory(const Desc& desc, const void* data) {
 // An image tensor of NHWC shape `dims`.
 Desc Describe(const Dims& dims, int block);
 
-// All that tells two layouts of a filter apart.
+// Returns a key that differs between any two layouts of a filter.
 Form FormOf(const Desc& filter);
 
 void Execute(const dnnl::primitive& primitive, const std::unordered_map<int, dnnl::memory>& args);

@@ -12,7 +12,7 @@ const char* Version();
 Isa EffectiveIsa();
 Extensions EffectiveExtensions();
 
-// For an image tensor of NHWC shape `dims`, which is not empty.
+// Copies an image tensor of NHWC shape `dims`, which is not empty, into another layout.
 void Reblock(const Dims& dims, int from_block, const float* from, int to_block, float* to);
 
 }  // namespace mkl::onednn

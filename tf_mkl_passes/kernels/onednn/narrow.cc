@@ -42,7 +42,7 @@ void NarrowConvolutions::Run(const Context& context, const ConvShape& s, const N
                              const NarrowWeights& weights, const Weights<float>& source,
                              int64_t quantization_id, const Requantization& given) const {
   context.tally.Add(Algorithm::kOneDnn);
-  // Zeros differ from channel to channel, so the padding is put in here.
+  // Zero points differ from channel to channel, so the padding is added here and not by oneDNN.
   const Element element = in.pixels.element;
   ConvShape in_bytes = s;
   in_bytes.in_channels = in.pixels.stride;

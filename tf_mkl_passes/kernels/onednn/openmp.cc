@@ -13,7 +13,7 @@
 namespace mkl::onednn {
 namespace {
 
-// The state of the one region that runs at a time.
+// The state of the one OpenMP parallel region that runs at a time.
 struct Region {
   void (*body)(void*);
   void* data;
@@ -31,7 +31,7 @@ thread_local Region region;  // of the thread that opened it
 thread_local int depth = 0;
 thread_local Member outermost;
 
-// A region inside another runs on one thread.
+// A nested parallel region runs on one thread.
 void Enter(Member inner) {
   if (depth++ == 1) outermost = member;
   member = inner;
@@ -99,10 +99,8 @@ void GOMP_loop_end_nowait() {}
 }  // namespace
 
 void* OpenMpFunction(std::string_view name) {
-#define MKL_ROW(function)                        \
-  {                                              \
-    #function, reinterpret_cast<void*>(function) \
-  }
+#define MKL_ROW(function) \
+  { #function, reinterpret_cast < void*>(function) }
   const std::pair<std::string_view, void*> rows[] = {
       MKL_ROW(omp_get_max_threads),    MKL_ROW(omp_get_num_threads), MKL_ROW(omp_get_thread_num),
       MKL_ROW(omp_in_parallel),        MKL_ROW(GOMP_parallel_start), MKL_ROW(GOMP_parallel_end),

@@ -5,7 +5,7 @@
 
 namespace mkl::onednn {
 
-// What stands for libgomp's function of this name, or null.
+// Returns our replacement for libgomp's function of this name, or null.
 void* OpenMpFunction(std::string_view name);
 
 }  // namespace mkl::onednn

@@ -79,7 +79,7 @@ class TextAttributes final : public ListAttributes {
 // Throws BadInput unless the text is a whole number.
 int64_t ParseInteger(std::string_view text);
 
-// What a kernel is constructed from.
+// The attributes that a kernel is constructed from.
 class Attributes {
  public:
   explicit Attributes(const AttributeSource& source, std::string prefix = "")
@@ -98,7 +98,7 @@ class Attributes {
   std::vector<float> Floats(const char* name) const { return source_.Floats(prefix_ + name); }
   Dims Ints(const char* name) const { return source_.Ints(prefix_ + name); }
   Dims Types(const char* name) const { return source_.Types(prefix_ + name); }
-  // For an attribute given as text, which may be left out.
+  // This reads an attribute that is given as text, and may be left out.
   int64_t IntOr(const char* name, int64_t absent) const {
     return Ints(name).empty() ? absent : Int(name);
   }

@@ -10,7 +10,7 @@ namespace mkl {
 constexpr char kClockAttribute[] = "_mkl_clock";
 
 void AddTime(const std::string& name, int64_t nanoseconds);
-// What has been added since the last call.
+// Returns the times that have been added since the last call.
 std::map<std::string, int64_t> TakeTimes();
 
 }  // namespace mkl

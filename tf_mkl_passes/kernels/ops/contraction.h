@@ -21,8 +21,8 @@ class Contraction {
     bool activates;
   };
 
-  // The whole op, around `multiply`, which returns the product of shape `dims`. It is not called
-  // if the input or the result is empty.
+  // Runs the whole op around `multiply`, which returns the product of shape `dims`. It is not
+  // called if the input or the result is empty.
   Operand Run(const Context&, const Operand& in, const Fusion::Args& args, const Dims& dims,
               const std::function<Operand(const FusedEpilogue&)>& multiply) const;
 

@@ -16,7 +16,7 @@ struct InputConversionOp : Kernel {
   explicit InputConversionOp(const Attributes&) {}
   void Compute(const Call& call) const override {
     Operand x = ReadNarrow(call, 0), y = ReadNarrow(call, 1);
-    // Two narrow tensors go together whatever their steps, unless one is broadcast.
+    // Two narrow tensors need no conversion, whatever their scales, unless one is broadcast.
     if (!x.format || !y.format || x.dims != y.dims) {
       x = x.As(call.context(), {}), y = y.As(call.context(), {});
       Reconcile(x, y);

@@ -11,10 +11,11 @@ struct DenseLayerSpec {
   int input, weights, first_arg;
 };
 
-// In float32. Small layers share one round of tasks.
+// Makes the float32 kernel. Small layers share one parallel loop.
 Kernel* MakeDense(const std::vector<DenseLayerSpec>& layers);
 
-// In the type that the op's attributes name. The layers have one input, which is quantized once.
+// Makes the int8 or bfloat16 kernel, as the op's attributes say. The layers have one input, which
+// is quantized once.
 Kernel* MakeNarrowDense(const Attributes& attributes, const std::vector<DenseLayerSpec>& layers);
 
 }  // namespace mkl

@@ -18,7 +18,7 @@ class ElementFormat {
   explicit ElementFormat(const Attributes& prefixed, bool is_dynamic = false);
   // Bytes with these scales, which are above zero, and no zero points.
   explicit ElementFormat(const std::vector<float>& scales) { Assemble(Element::kByte, scales, {}); }
-  // None unless it is valid metadata of a narrow tensor.
+  // Returns nothing unless the tensor is valid metadata of an int8 or bfloat16 tensor.
   static std::optional<ElementFormat> Parse(const Tensor& metadata);
 
   explicit operator bool() const { return bool(metadata_); }  // whether it is narrow
@@ -31,7 +31,8 @@ class ElementFormat {
   // Whether an image that does not fit in the bytes stays float32. Otherwise it is clipped, as a
   // fake-quant op means it to be. Only the kernel that writes the tensor knows this.
   bool widens() const { return widens_; }
-  // For a tensor of this many channels. Throws if it has scales for another number.
+  // Applies the format to a tensor of this many channels. Throws if it has scales for another
+  // number.
   ElementFormat For(int64_t channels) const;
   // The floats that a pixel's storage takes.
   int64_t Words(int64_t channels) const {

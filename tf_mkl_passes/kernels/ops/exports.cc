@@ -127,7 +127,7 @@ const char* tf_mkl_runs() {
   });
 }
 
-// Nanoseconds by name, since the last call.
+// Returns the nanoseconds that each clock has counted since the last call.
 const char* tf_mkl_times() {
   return Reply([] {
     std::string text;
@@ -136,7 +136,7 @@ const char* tf_mkl_times() {
   });
 }
 
-// As a kernel on this machine would round a matrix that is stored row by row. Returns no text.
+// Quantizes a row-major matrix as a kernel on this machine would. Returns no text.
 const char* tf_mkl_round_weights(const float* weights, int64_t depth, int64_t columns,
                                  const float* scale, int64_t channels, const float* input_scales,
                                  const float* means, int8_t* values, float* scales,
@@ -151,7 +151,7 @@ const char* tf_mkl_round_weights(const float* weights, int64_t depth, int64_t co
   });
 }
 
-// As a kernel would choose them for a matrix that is stored row by row. Returns no text.
+// Chooses the input scales for a row-major matrix as a kernel would. Returns no text.
 const char* tf_mkl_balancing_scales(const float* weights, int64_t depth, int64_t columns,
                                     int64_t channels, float* scales) {
   return Reply([&] {

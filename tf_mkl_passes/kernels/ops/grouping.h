@@ -22,7 +22,7 @@ class Grouping {
   explicit Grouping(const Attributes& attributes);
 
   const int bags, count;  // inputs, or -1
-  // Of the two tensors, the second may be null.
+  // The second of the two tensors may be null.
   void Apply(const Tensor& bag_tensor, const Tensor& count_tensor, Entries& entries) const;
 
  private:

@@ -14,7 +14,8 @@ struct Import {
 
 std::vector<Import> Imports();
 
-// By its symbol, or null. For a function that TensorFlow may lack; a weak symbol would not find it.
+// Finds a function by its symbol, or returns null. This is for one that TensorFlow may lack; a weak
+// symbol would not find it.
 void* TensorFlowFunction(const char* name);
 
 }  // namespace mkl

@@ -9,7 +9,7 @@
 namespace mkl {
 namespace {
 
-// One part's share in a call.
+// The state of one feature during a call.
 struct Prepared {
   Tensor table, ids, mask, weights, bags, count;
   Entries entries;
@@ -55,7 +55,7 @@ class Part {
 
   const int64_t size;
 
-  // On the caller's thread. Returns about how many ids there are.
+  // This runs on the caller's thread. It returns about how many ids there are.
   int64_t Fetch(const Call& call, const Call::Buffers& variables, Prepared& p) const {
     auto input = [&](int index) {
       MKL_REQUIRE(index < call.input_count(), "A part of the lookup names no input");

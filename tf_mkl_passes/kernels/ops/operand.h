@@ -31,13 +31,13 @@ struct Operand : Layout {
   float* data() const { return tensor.data(); }
   int rank() const { return dims.size(); }
 
-  // This tensor in another layout; itself if it is in that one already.
+  // Returns this tensor in the given layout, without a copy if it is in that one already.
   Operand In(int other_block) const;
   // The same for an element type. Only float32 may stay blocked. ops/overflow.h deals with what
   // does not fit in bytes.
   Operand As(const Context&, const ElementFormat& other) const;
 
-  // As a matrix with a row for each pixel, if it is not blocked.
+  // Views a tensor that is not blocked as a matrix with a row for each pixel.
   int64_t rows() const { return dims.empty() ? 1 : Count({dims.begin(), dims.end() - 1}); }
   TypedMatrix View() const;
   // The size of the first axis, along which requests are batched.
@@ -46,7 +46,7 @@ struct Operand : Layout {
 
 // Data input `index` of a layout-dependent op, checked against its metadata.
 Operand ReadNarrow(const Call& call, int index);
-// The same, as float32.
+// Reads the same input, converted to float32.
 Operand Read(const Call& call, int index);
 void Write(const Call& call, int index, const Operand& operand);
 

@@ -26,7 +26,7 @@ Operand ReplaceImages(const Context&, const Operand& out, int64_t count, const D
 Operand WithOverflowsRecomputed(const Context&, const Operand& out,
                                 const std::function<Operand()>& in_float32);
 
-// The tensor in this format, as far as it fits.
+// Converts the tensor to this format, or leaves it in float32 if an image does not fit.
 Operand Narrowed(const Context&, const Operand&, const ElementFormat&);
 
 // A new tensor in this format, as far as it fits. `write` fills a tensor of any format.

@@ -15,7 +15,7 @@ class KnownShapes {
 
   explicit KnownShapes(std::vector<std::optional<Dims>> shapes) : shapes_(std::move(shapes)) {}
 
-  // With `rank` unknown sizes if even its rank is not known.
+  // Returns an input's shape, with `rank` unknown sizes if even its rank is not known.
   Dims Of(size_t input, size_t rank) const {
     return input < shapes_.size() && shapes_[input] ? *shapes_[input] : Dims(rank, kUnknown);
   }

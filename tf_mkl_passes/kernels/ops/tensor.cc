@@ -58,31 +58,33 @@ Tensor Tensor::As(Dims dims) const {
 
 TF_Tensor* Tensor::get() const {
   Body& b = *body_;
-  std::call_once(b.wrapping, [&] {
-    if (b.handle) return;
-    if (b.base) {
-      Tensor base;
-      base.body_ = b.base;
-      const TF_Tensor* const from = base.get();
-      const int64_t none = 0;
-      const Status status;
-      if (!(b.handle = TF_AllocateTensor(b.type, &none, 1, 0))) return;
-      TF_TensorBitcastFrom(from, b.type, b.handle, b.dims.data(), b.dims.size(), status.get());
-      return status.Check();
-    }
-    if (b.lease.data()) {  // the plan did not expect it to outlive the run
-      const auto end_lease = [](void*, size_t, void* lease) {
-        delete static_cast<Arena::Lease*>(lease);
-      };
-      b.handle = TF_NewTensor(b.type, b.dims.data(), b.dims.size(), b.buffer.data,
-                              b.buffer.capacity, end_lease, new Arena::Lease(std::move(b.lease)));
-      return;
-    }
-    b.handle = b.size == 0 ? TF_AllocateTensor(b.type, b.dims.data(), b.dims.size(), 0)
-                           : TF_NewTensor(b.type, b.dims.data(), b.dims.size(), b.buffer.data,
-                                          b.size * TF_DataTypeSize(b.type), ReturnToPool,
-                                          reinterpret_cast<void*>(b.buffer.capacity));
-  });
+  const std::lock_guard<std::mutex> lock(b.wrapping);
+  if (b.handle) return b.handle;
+  if (b.base) {
+    Tensor base;
+    base.body_ = b.base;
+    const TF_Tensor* const from = base.get();
+    const int64_t none = 0;
+    const Status status;
+    std::unique_ptr<TF_Tensor, decltype(&TF_DeleteTensor)> view(
+        TF_AllocateTensor(b.type, &none, 1, 0), TF_DeleteTensor);
+    if (!view) throw std::bad_alloc();
+    TF_TensorBitcastFrom(from, b.type, view.get(), b.dims.data(), b.dims.size(), status.get());
+    status.Check();
+    b.handle = view.release();
+  } else if (b.lease.data()) {  // the plan did not expect it to outlive the run
+    const auto end_lease = [](void*, size_t, void* lease) {
+      delete static_cast<Arena::Lease*>(lease);
+    };
+    b.handle = TF_NewTensor(b.type, b.dims.data(), b.dims.size(), b.buffer.data, b.buffer.capacity,
+                            end_lease, new Arena::Lease(std::move(b.lease)));
+  } else if (b.size == 0) {
+    b.handle = TF_AllocateTensor(b.type, b.dims.data(), b.dims.size(), 0);
+  } else {
+    b.handle = TF_NewTensor(b.type, b.dims.data(), b.dims.size(), b.buffer.data,
+                            b.size * TF_DataTypeSize(b.type), ReturnToPool,
+                            reinterpret_cast<void*>(b.buffer.capacity));
+  }
   if (b.handle == nullptr) throw std::bad_alloc();
   return b.handle;
 }

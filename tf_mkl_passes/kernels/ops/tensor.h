@@ -66,7 +66,7 @@ class Tensor {
     Arena::Lease lease;
     TF_Tensor* handle = nullptr;  // once there is one, it owns the buffer
     std::shared_ptr<Body> base;   // of a view, which owns no buffer
-    std::once_flag wrapping;
+    std::mutex wrapping;          // std::call_once would cost a system call
   };
   std::shared_ptr<Body> body_;
 };

@@ -13,7 +13,7 @@
 namespace mkl {
 namespace {
 
-// Of a few values only. It narrows the search, and proves nothing.
+// Hashes a sample of the values. That narrows the search, and does not prove them equal.
 size_t Fingerprint(const Tensor& source) {
   constexpr int64_t kSamples = 241;
   const int64_t bytes = source.bytes();
@@ -100,7 +100,7 @@ struct Registry {
 // Never destroyed: kernels may run while the process exits.
 Registry& registry = *new Registry;
 
-// The entry with these values, which is new if no kernel has them.
+// Returns the entry that has these values, or a new one if no kernel has them.
 std::shared_ptr<Entry> Share(const Tensor& source, const Matrix<float>& matrix) {
   const int64_t size = source.bytes();
   const size_t fingerprint = Fingerprint(source);

@@ -12,7 +12,8 @@
 
 namespace mkl {
 
-// One kernel's share in them. Weights, and each packed form, are freed with their last user.
+// One kernel's handle on the packed weights. The weights, and each packed form, are freed with
+// their last user.
 //
 // The cache holds a reference to the weight tensor. TensorFlow then gives a variable a new buffer
 // when it is updated, so the same address means the same values, unless the buffer is borrowed.

@@ -94,7 +94,7 @@ class ConvWindow {
             groups};
   }
 
-  // As ShapeOf, with guesses for the sizes that are not known.
+  // Works as ShapeOf does, with guesses for the sizes that are not known.
   ConvShape Guessed(Guess& guess, const Dims& known_in, const Dims& filter) const {
     const Dims in = guess.Image(known_in, filter, depthwise_);
     Count(in);  // throws on a size that is out of range
@@ -103,7 +103,8 @@ class ConvWindow {
     return s;
   }
 
-  // Of an input gradient or a transposed convolution, whose result has these sizes.
+  // Returns the shape of an input gradient or a transposed convolution, whose result has these
+  // sizes.
   ConvShape Reversed(Dims sizes, const Dims& filter, const Dims& given) const {
     if (sizes.size() == 2 && filter.size() == 4 && given.size() == 4) {
       sizes = {given[0], sizes[0], sizes[1], filter[2]};  // as in TensorFlow

@@ -1,5 +1,6 @@
 #include "runtime/arena.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -29,7 +30,8 @@ Arena::Scope::~Scope() { current = outer_; }
 
 Arena::Arena(std::shared_ptr<const BufferPlan> plan)
     : plan_(std::move(plan)), is_free_(plan_ ? plan_->slots.size() : 0) {
-  if (plan_ && plan_->bytes > 0) block_ = TakeBuffer(plan_->bytes);
+  // The pool is quicker than an aligned allocation, so a small block is rounded up to its size.
+  if (plan_ && plan_->bytes > 0) block_ = TakeBuffer(std::max(plan_->bytes, kSmallestPooledBuffer));
   ASAN_POISON_MEMORY_REGION(block_.data, block_.capacity);
 }
 

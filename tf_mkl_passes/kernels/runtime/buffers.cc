@@ -12,7 +12,6 @@
 namespace mkl {
 namespace {
 
-constexpr size_t kSmallestPooledBuffer = 32 << 10;
 constexpr size_t kMostBuffers = 64;
 constexpr size_t kMostBytes = size_t{384} << 20;
 

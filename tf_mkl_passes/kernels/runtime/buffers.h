@@ -14,7 +14,10 @@ struct Buffer {
   size_t capacity;
 };
 
-// Prefers the buffer returned last, which is the likeliest to be in cache. Small ones are not kept.
+// A smaller buffer goes back to the system's allocator.
+constexpr size_t kSmallestPooledBuffer = 32 << 10;
+
+// Prefers the buffer returned last, which is the likeliest to be in the cache.
 Buffer TakeBuffer(size_t bytes);
 void ReturnBuffer(Buffer buffer) noexcept;
 
@@ -27,9 +30,9 @@ using Storage = std::shared_ptr<void>;
 // Where kernels get their memory: uninitialised, and aligned to a cache line.
 class Allocator {
  public:
-  // For the length of a call.
+  // Returns memory for the length of one call.
   virtual Storage Temporary(size_t bytes) const = 0;
-  // For what lives long: packed weights.
+  // Returns memory for long-lived data, such as packed weights.
   virtual Storage Lasting(size_t bytes) const = 0;
   // The calling thread's working memory, valid until that thread asks again.
   virtual void* Scratch(size_t bytes) const = 0;

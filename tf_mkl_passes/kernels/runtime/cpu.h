@@ -6,7 +6,7 @@
 
 namespace mkl {
 
-// From the least capable on. simd/tiles.h has a row for each.
+// The instruction sets, from the least capable on. simd/tiles.h has a row for each.
 enum class Isa { kSse, kAvx2, kAvx512 };
 
 // The same on every x86-64 CPU.

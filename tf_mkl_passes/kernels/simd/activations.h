@@ -27,7 +27,7 @@ MKL_INLINE Vec Exp(Vec x) {
   return e.power * e.rest + e.power;
 }
 
-// For x up to 0. What would be denormal is 0.
+// This form is for x up to 0. A result that would be denormal is 0.
 MKL_INLINE Vec ExpOfNegative(Vec x) {
   if constexpr (!kFitted) return Exp(x);
   constexpr T kLogOfLeastNormal = -87.33654f;

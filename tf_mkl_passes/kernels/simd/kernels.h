@@ -25,7 +25,7 @@ struct Activation {
   float alpha = 0;  // LeakyRelu's slope
 };
 
-// What follows a product: activation(product + bias + addend). Either pointer may be null.
+// The epilogue of a product: activation(product + bias + addend). Either pointer may be null.
 // The addend is laid out like the output.
 template <typename T>
 struct Epilogue {

@@ -133,7 +133,7 @@ struct ScaledValues {
   int64_t size;
 };
 
-// It includes 0. Both ends are NaN if a number is not finite.
+// The range includes 0. Both ends are NaN if a number is not finite.
 struct Extent {
   float low, high;
 };

@@ -1,7 +1,7 @@
 // The matrix product of bytes or bfloat16, with sums of 32 bits.
 #pragma once
 
-// A group takes kPasses scales. In each, Add gets what Input and Weights make of the two sides.
+// A group takes kPasses passes. In each, Add gets what Input and Weights make of the two sides.
 template <Dot D>
 struct Arithmetic {
   static constexpr bool kHasPairs = kWidth > 4;  // SSE2 has no product of bytes
