@@ -1,7 +1,5 @@
 """The ways to run a workload. Each contender lives in a worker process of its own."""
 
-from __future__ import annotations
-
 import functools
 import os
 import pickle

@@ -1,7 +1,5 @@
 """Writes a workload in the forms that other runtimes and sessions load."""
 
-from __future__ import annotations
-
 import pickle
 import subprocess
 import sys

@@ -4,8 +4,6 @@ Their inputs come with packages: crops of scikit-image's photographs, and senten
 documentation. Calibration and checking share no photograph or topic.
 """
 
-from __future__ import annotations
-
 import re
 import textwrap
 from collections.abc import Iterator, Sequence

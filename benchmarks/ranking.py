@@ -1,7 +1,5 @@
 """Ranking models, and a step of training one."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import keras

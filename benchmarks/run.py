@@ -1,7 +1,5 @@
 """Times workloads on TensorFlow, this package and other runtimes. See docs/performance.md."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import math

@@ -1,7 +1,5 @@
 """Models as they are served: with unknown batch and length, masks, loops and dilations."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

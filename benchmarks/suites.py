@@ -1,7 +1,5 @@
 """The workloads, and the suites that say who runs which and what is compared."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple

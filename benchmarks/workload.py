@@ -1,7 +1,5 @@
 """What the benchmark runs, and the common ways to make that of a Keras model."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

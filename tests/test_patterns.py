@@ -3,13 +3,15 @@
 import ast
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import graph_of, image
+from helpers import assert_same, data, graph_of, image, run_graph
 
 import tf_mkl_passes as mkl
 from tf_mkl_passes.graph.module import Module
 from tf_mkl_passes.ops import KERNEL_OPS
+from tf_mkl_passes.rewriting.engine import Engine, one_for_one
 from tf_mkl_passes.rewriting.loops import carried, loop
 from tf_mkl_passes.rewriting.patterns import ANY, X, constant, op, optional, repeated, tensor
 
@@ -86,3 +88,34 @@ def test_only_the_engine_rewires():
     ]
     rewiring = ("set_input", "add_input", "add_controls", "drop_control")
     assert calls and not [pair for pair in calls if pair[1] in rewiring]
+
+
+def loss_and_gradient(between):
+    """A cross-entropy and its gradient, each spelt out."""
+    logits, labels = image((4, 5)), tf.constant(np.eye(4, 5, dtype=np.float32))
+    loss = tf.raw_ops.Neg(x=tf.reduce_sum(labels * tf.nn.log_softmax(logits), 1), name="forward")
+    with tf.control_dependencies([tf.sin(loss)] if between else []):
+        gradient = tf.raw_ops.Sub(x=tf.nn.softmax(logits), y=labels, name="backward")
+    tf.identity(loss, name="loss"), tf.identity(gradient, name="gradient")
+
+
+@pytest.mark.parametrize("between", [False, True])
+def test_the_engine_replaces_an_op_together_with_its_gradient(between):
+    graph_def, outputs = graph_of(lambda: loss_and_gradient(between)), ["loss:0", "gradient:0"]
+    module = Module(graph_def, outputs)
+    graph, engine = module.main, Engine(module.main)
+    pair = [graph.nodes["forward"], graph.nodes["backward"]]
+    inputs = [graph.nodes["x"].output, pair[1].inputs[1]]
+    fused = engine.replace(
+        "cross-entropy",
+        pair,
+        lambda b: one_for_one(pair, b.op("SoftmaxCrossEntropyWithLogits", inputs).node),
+    )
+    if between:  # one node cannot both feed the sine and wait for it
+        assert fused is None and engine.declined[pair[1]][1].code == "control-edge"
+        return
+    module.changed.add(graph)
+    result, feeds = module.to_graph_def(rename_functions=False), {"x:0": data(4, 5)}
+    computing = {node.op for node in result.node} - {"Const", "Placeholder", "Identity"}
+    assert computing == {"SoftmaxCrossEntropyWithLogits"}
+    assert_same(run_graph(graph_def, outputs, feeds), run_graph(result, outputs, feeds))

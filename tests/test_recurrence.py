@@ -153,12 +153,12 @@ def test_sizes_that_do_not_fit_are_an_error():
 COUNT = tf.Variable(0.0)
 REFUSED = {
     "has a Sin": lambda x, h: scan(lambda x, h: tf.sin(x + h @ U), x, h),
-    "has effects": lambda x, h: scan(lambda x, h: (COUNT.assign_add(1), x + h @ U)[1], x, h),
+    "has side effects": lambda x, h: scan(lambda x, h: (COUNT.assign_add(1), x + h @ U)[1], x, h),
     "length of a sequence": lambda x, h: scan(own_cell, x, h, 2),
     "a counter": lambda x, h: scan(own_cell, x, h, also=lambda loop: [loop[0]]),
-    "not with a matrix of weights": lambda x, h: scan(lambda x, h: tf.tanh(h @ x), x, h),
-    "other than columns": lambda x, h: scan(lambda x, h: x + h[::-1] @ U, x, h),
-    "other than a mask": lambda x, h: scan(lambda x, h: tf.where(x > 0, x, h @ U), x, h),
+    "not a fixed matrix": lambda x, h: scan(lambda x, h: tf.tanh(h @ x), x, h),
+    "an axis other than the last": lambda x, h: scan(lambda x, h: x + h[::-1] @ U, x, h),
+    "not a sequence mask": lambda x, h: scan(lambda x, h: tf.where(x > 0, x, h @ U), x, h),
     "comparison": lambda x, h: tf.floor(scan(lambda x, h: tf.tanh(x * 50 + h @ U), x, h)[0]),
 }
 

@@ -1,7 +1,5 @@
 """The one entry through which every front end rewrites a module."""
 
-from __future__ import annotations
-
 import enum
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ In `log(1 - sigmoid(z) + 1e-8)`, the difference has only a few significant bits 
 Any other rounding of the curve, or of `z`, then moves the result by far more than the tolerance.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple

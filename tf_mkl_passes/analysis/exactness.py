@@ -5,8 +5,6 @@ answer. Their operands' needs are followed back, through calls and loops, and re
 The rules then leave out what rounds otherwise than stock TensorFlow, above all Winograd.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 

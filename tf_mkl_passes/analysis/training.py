@@ -1,7 +1,5 @@
 """Marks the nodes that compute a gradient, and those that a gradient flows through."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 

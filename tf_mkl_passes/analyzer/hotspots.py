@@ -1,12 +1,10 @@
 """The patterns that still run as stock ops, by the time that they take."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 
 from ..ops import KERNEL_OPS
-from ..verify.profile import NodeTime
+from ..verify.profile import NodeTime, endings
 from .links import LinkGraph
 
 
@@ -18,10 +16,8 @@ def stock_seconds(graph: LinkGraph, times: Iterable[NodeTime]) -> dict[int, floa
         numbers[name.partition("@")[0], op].append(number)
     seconds: dict[int, float] = defaultdict(float)
     for entry in times:
-        # The runtime puts the names of the calls before that of a function's node.
-        parts = entry.node.split("/")
-        endings = (("/".join(parts[i:]), entry.op) for i in range(len(parts)))
-        candidates = next((numbers[key] for key in endings if key in numbers), [])
+        keys = ((name, entry.op) for name in endings(entry.node))
+        candidates = next((numbers[key] for key in keys if key in numbers), [])
         for number in candidates:
             seconds[number] += entry.seconds / len(candidates)
     return seconds

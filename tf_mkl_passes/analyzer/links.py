@@ -1,7 +1,5 @@
 """Reads nodes and their links from raw protos, which need not be importable."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """`analyze`: counts a graph's connected sets of nodes by shape."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """A text that two small graphs share exactly when they are isomorphic."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

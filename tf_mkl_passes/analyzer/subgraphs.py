@@ -1,7 +1,5 @@
 """Lists each connected set of nodes of one size, once."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,1 +1,1 @@
-"""Errors, settings, the report as data, and TensorFlow's private interface. Private."""
+"""Errors, settings, and the report as data. Private."""

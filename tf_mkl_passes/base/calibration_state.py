@@ -128,7 +128,7 @@ class CalibrationState:
     savings: Mapping[Key, float] = dataclasses.field(default_factory=dict)
     error: float | None = None  # of the outputs
     outliers: tuple[int, ...] = ()  # the samples, from 1, that were left out of the statistics
-    # Gets each tensor that may need levels, and the places at which it stands.
+    # Gets each tensor that may be quantized, and the places at which it stands.
     watch: Callable[[list[Place], np.ndarray], None] | None = None
     # Gets a layer's result in float32 and narrow, and returns the one to go on with.
     compare: Callable[[Key, np.ndarray, np.ndarray], np.ndarray] | None = None

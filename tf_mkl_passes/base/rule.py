@@ -1,7 +1,5 @@
 """A user's own rewrite."""
 
-from __future__ import annotations
-
 import dataclasses
 import runpy
 from collections.abc import Callable

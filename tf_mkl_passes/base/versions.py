@@ -1,7 +1,5 @@
 """The TensorFlow versions that are tested, and a self-check for any other."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

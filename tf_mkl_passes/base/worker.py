@@ -1,7 +1,5 @@
 """An object in a process of its own, with its own settings. A crash there is an error here."""
 
-from __future__ import annotations
-
 import functools
 import os
 import pkgutil

@@ -1,7 +1,5 @@
 """Calibrates a decorated function: fits the samples to a trace, and runs trial bodies on them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import weakref

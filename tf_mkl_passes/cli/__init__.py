@@ -3,8 +3,6 @@
 Commands import TensorFlow when they run, so that `--help` is quick.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,7 +1,5 @@
 """`run` becomes a fresh interpreter, so the script behaves just as it does under `python`."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

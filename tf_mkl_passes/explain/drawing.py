@@ -1,7 +1,5 @@
 """Lays out graphs for the page. Graphlay places the nodes and routes the edges."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """What really runs each node of a rewritten graph, on this machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections import defaultdict

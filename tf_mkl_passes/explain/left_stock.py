@@ -1,7 +1,5 @@
 """What is left stock and why, the slowest first."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The report as a notebook shows it."""
 
-from __future__ import annotations
-
 import html
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +9,7 @@ import tensorflow as tf
 from ..base.errors import first_line
 from ..base.report import Result
 from ..graph import ops
+from ..graph.protos import all_nodes
 from ..verify import profile
 from . import page
 from .summary import Explanation, Timing
@@ -21,7 +20,7 @@ def _timing(graph_def: Any, call: tuple[Mapping[str, Any], Sequence[str]] | None
     if call is None:
         return Timing(problem="there are no input values to run it on")
     inputs, outputs = call
-    nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+    nodes = all_nodes(graph_def)
     harmless = ("NoOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert")
     if effect := next(
         (n.op for n in nodes if ops.has_effects(n.op) and n.op not in harmless), None

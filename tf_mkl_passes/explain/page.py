@@ -1,7 +1,5 @@
 """One HTML file that needs no network and runs no script."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import warnings

@@ -1,7 +1,5 @@
 """`function`: tf.function, with each trace rewritten."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import warnings

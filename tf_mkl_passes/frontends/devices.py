@@ -1,7 +1,5 @@
 """Which devices are in this process. Another one may lack the kernels, so its nodes stay stock."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any

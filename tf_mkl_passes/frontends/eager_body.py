@@ -5,8 +5,6 @@ network, that is a quarter of the time. Here the variables' handles are constant
 captures come as a single argument. A function that is one program does without the runtime.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`rewrite`: a `GraphDef` in, a `GraphDef` out."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """`enable` and `disable`: the passes as a Grappler optimizer."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import os

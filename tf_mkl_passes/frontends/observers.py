@@ -1,7 +1,5 @@
 """What the package does when TensorFlow exports a tensor or loads a model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

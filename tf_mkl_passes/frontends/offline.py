@@ -1,7 +1,5 @@
 """Rewrites a model that was read from a file."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses
@@ -21,7 +19,7 @@ from ..compile import Origin, compile_module
 from ..graph import ops
 from ..graph.ir import Node
 from ..graph.module import Module
-from ..graph.protos import shape_of, split_name, unread_nodes
+from ..graph.protos import all_nodes, shape_of, split_name, unread_nodes
 from ..models import hollowing, needs, saving, sessions
 from ..models.checkpoints import VARIABLES, saved_variables
 from ..models.model_files import PROTOBUF_LIMIT, Model
@@ -207,8 +205,7 @@ def _mentioned(meta_graph: Any) -> list[str]:
 
 
 def _declare_ops(meta_graph: Any) -> None:
-    listed, graph_def = meta_graph.meta_info_def.stripped_op_list.op, meta_graph.graph_def
-    nodes = [*graph_def.node, *(node for f in graph_def.library.function for node in f.node_def)]
+    listed, nodes = meta_graph.meta_info_def.stripped_op_list.op, all_nodes(meta_graph.graph_def)
     missing = {node.op for node in nodes} - {op.name for op in listed} if listed else ()
     listed.extend(filter(None, map(ops.definition, sorted(missing))))
 

@@ -1,7 +1,5 @@
 """What nodes do besides giving values: reading and writing variables, and waiting."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from . import ops

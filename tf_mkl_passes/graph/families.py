@@ -1,7 +1,5 @@
 """Stock ops, grouped by what they do. Nothing is decided from the letters of a name."""
 
-from __future__ import annotations
-
 
 def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split())

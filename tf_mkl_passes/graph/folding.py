@@ -1,7 +1,5 @@
 """Evaluates cheap ops on NumPy arrays."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """A `GraphDef` as a whole: its top-level graph and the functions of its library."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any

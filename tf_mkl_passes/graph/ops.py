@@ -1,7 +1,5 @@
 """What TensorFlow's op registry says about an op, and attribute values in and out."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any

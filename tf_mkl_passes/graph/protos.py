@@ -1,7 +1,5 @@
 """Reads a `GraphDef` or `FunctionDef` into a graph, and writes it back."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -22,6 +20,11 @@ def split_name(name: str) -> tuple[str, int]:
         return name[1:], -1
     node, colon, index = name.rpartition(":")
     return (node, int(index)) if colon and index.isdecimal() else (name, 0)
+
+
+def all_nodes(graph_def: Any) -> list[Any]:
+    """Returns the `NodeDef`s of the top-level graph and of every function."""
+    return [*graph_def.node, *(node for f in graph_def.library.function for node in f.node_def)]
 
 
 def unread_nodes(graph_def: Any) -> list[Any]:

@@ -6,8 +6,6 @@ nodes that read the placeholder: their records no longer follow from its shape. 
 imported behind other ops shows it further in, where a record knows a size that its input lacks.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """Static shapes, from TensorFlow's own shape functions."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

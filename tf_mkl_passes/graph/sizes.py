@@ -4,8 +4,6 @@ Each value of known rank has `sizes`, and each small integer tensor has `content
 are equal whenever the graph runs without an error. Tracing also finds reshapes that cannot fail.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Checks a graph between the phases. A failure here is a bug in a pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from . import ops

@@ -1,7 +1,5 @@
 """The one walk over a graph, in whatever form and direction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 

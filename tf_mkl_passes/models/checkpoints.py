@@ -1,7 +1,5 @@
 """Checks a model's checkpoint, and says where its variables are in it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import tempfile

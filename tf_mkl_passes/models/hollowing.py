@@ -3,8 +3,6 @@
 The variables themselves stay, with no elements, so that its objects and functions still load.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

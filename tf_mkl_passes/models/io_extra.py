@@ -1,7 +1,5 @@
 """Loads tensorflow-io when a path or an op needs it, or says why it cannot."""
 
-from __future__ import annotations
-
 import importlib
 import re
 import warnings
@@ -12,6 +10,7 @@ import tensorflow as tf
 
 from ..base.errors import Error, first_line
 from ..graph import ops
+from ..graph.protos import all_nodes
 
 
 def _problem(is_there: Callable[[], bool]) -> str | None:
@@ -40,8 +39,8 @@ def require_file_system(path: str) -> None:
 
 def missing_op(graph_defs: Iterable[Any]) -> str | None:
     """Loads the ops that these graphs need. Says what is wrong if one stays unknown."""
-    bodies = [b for g in graph_defs for b in (g.node, *(f.node_def for f in g.library.function))]
-    for op in sorted({node.op for body in bodies for node in body if node.op.startswith("IO>")}):
+    used = {node.op for graph_def in graph_defs for node in all_nodes(graph_def)}
+    for op in sorted(op for op in used if op.startswith("IO>")):
         if problem := _problem(lambda op=op: ops.definition(op) is not None):  # type: ignore[misc]
             return f"the op {op} {problem}"
     return None

@@ -1,7 +1,5 @@
 """What Keras 3 needs in order to read a file from Keras 2, and to compute what that did."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Exports a Keras file as a SavedModel, or says what to do instead."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import io

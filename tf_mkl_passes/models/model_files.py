@@ -1,7 +1,5 @@
 """Reads a model in any supported format."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import io
@@ -15,6 +13,7 @@ import tensorflow as tf
 from google.protobuf import message, text_format
 
 from ..base.errors import Error, first_line
+from ..graph.protos import all_nodes
 from ..targets import programs
 from ..tf_private import modules
 from . import io_extra, keras_files
@@ -56,9 +55,7 @@ class Model:
     def nodes(self) -> Iterator[Any]:
         """Every `NodeDef`, with those in functions and the steps of programs."""
         for graph_def in self.graph_defs:
-            yield from programs.with_steps(graph_def.node)
-            for function in graph_def.library.function:
-                yield from programs.with_steps(function.node_def)
+            yield from programs.with_steps(all_nodes(graph_def))
 
 
 @contextlib.contextmanager

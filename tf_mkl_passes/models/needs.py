@@ -1,7 +1,5 @@
 """What a program needs in order to load a model, and the note in the model that says so."""
 
-from __future__ import annotations
-
 import textwrap
 
 from ..graph import ops

@@ -1,7 +1,5 @@
 """What a path or URL names, and what lies under it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import urllib.parse

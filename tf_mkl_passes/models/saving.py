@@ -1,7 +1,5 @@
 """Writes a model or a report so that it appears whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import posixpath

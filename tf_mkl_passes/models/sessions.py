@@ -3,8 +3,6 @@
 That also opens the SavedModels that tf.saved_model.load cannot.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Lets a command that is told to stop tidy up first."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import threading

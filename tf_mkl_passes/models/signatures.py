@@ -1,7 +1,5 @@
 """What a model takes and gives."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any

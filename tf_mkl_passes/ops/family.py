@@ -1,7 +1,5 @@
 """What an op family declares, and what its passes get to work with."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence

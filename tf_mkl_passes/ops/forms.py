@@ -1,6 +1,4 @@
-"""Small questions about a value, which the rules of this family share."""
-
-from __future__ import annotations
+"""Small questions about a value, which several op families share."""
 
 import math
 from collections.abc import Mapping

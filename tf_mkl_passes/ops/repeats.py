@@ -1,7 +1,5 @@
 """The pattern for `tf.repeat` with one count, which Keras uses to upsample and to share heads."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from ..graph import sizes

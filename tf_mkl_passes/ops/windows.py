@@ -1,7 +1,5 @@
 """The geometry that convolutions and pools share."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar

@@ -1,1 +1,1 @@
-"""The passes, one rule family a file. Private."""
+"""The phases, and the passes that belong to no op family. Private."""

@@ -1,7 +1,5 @@
 """Turns NCHW ops into NHWC ones between transposes, and cancels the transposes that then meet."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

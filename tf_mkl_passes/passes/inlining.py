@@ -5,8 +5,6 @@ first. The other is Keras 2's portable form of an LSTM or GRU. A function that a
 has another name, and stays XLA's.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

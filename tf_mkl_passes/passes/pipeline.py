@@ -1,7 +1,5 @@
 """The phases that each graph goes through, and the invariant that holds after each."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
@@ -12,7 +10,8 @@ import tensorflow as tf
 from ..base.report import Refusal, Report
 from ..graph import shapes, verifier
 from ..graph.ir import Graph, Node
-from ..ops import FAMILIES
+from ..graph.protos import split_name
+from ..ops import FAMILIES, programs
 from ..ops.family import Pass, Run, Stage
 from ..targets.gates import on_cpu
 from ..targets.table import KERNEL_OPS, LAYOUT_OPS, LIBRARY_OPS, LOOP_KERNELS, RETIRED_OPS
@@ -87,8 +86,26 @@ def _narrowed_training(run: Run, node: Node) -> str | None:
 
 
 def _mismatched_group(run: Run, node: Node) -> str | None:
-    """Skips the layout-dependent ops, which get their metadata inputs only in the next phase."""
-    return None if node.op in LAYOUT_OPS else verifier.signature_problem(node)
+    """A kernel needs all that its members read, and one output for each of its layers."""
+    if node.op in LAYOUT_OPS:  # these get their metadata inputs only in the next phase
+        return None
+    if _is_new_kernel(node) and node.attr("layers") not in (None, len(node.outputs)):
+        return "it does not have one output for each of its layers"
+    return verifier.signature_problem(node)
+
+
+def _unloadable_program(run: Run, node: Node) -> str | None:
+    """Each step of a program must read only the steps and inputs that come before it."""
+    attrs = node.attrs if _is_new_kernel(node) else None
+    for graph_def in (
+        programs.stored_graphs(tf.compat.v1.NodeDef(op=node.op, attr=attrs)) if attrs else ()
+    ):
+        earlier = set[str]()
+        for step in graph_def.node:
+            if late := {split_name(name)[0] for name in step.input} - earlier:
+                return f"its step {step.name} comes before its input {min(late)}"
+            earlier.add(step.name)
+    return verifier.signature_problem(node)
 
 
 def _escaped_layout(run: Run, node: Node) -> str | None:
@@ -148,7 +165,7 @@ PHASES = [
 SCHEDULE = Phase(
     "schedule",
     [loops.apply, grouping.apply, reporting.record_failures],
-    lambda run, node: verifier.signature_problem(node),
+    _unloadable_program,
 )
 
 

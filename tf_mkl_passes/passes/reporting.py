@@ -1,7 +1,5 @@
 """Fills in the report on one graph."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 

@@ -1,7 +1,5 @@
 """Makes the nodes that replace a match."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -67,6 +65,13 @@ class Builder:
         attrs = {name: value for name, value in node.attrs.items() if name != SHAPES}
         return self.raw(node.op, inputs, attrs | ops.encode(node.op, **changes), shape)
 
+    def retyped(self, node: Node, inputs: Sequence[Value], dtype: tf.DType) -> Value:
+        """Builds the same op on inputs of another type, and casts its result back."""
+        args = {"TArgs": [dtype] * node.attr("num_args")} if "TArgs" in node.attrs else {}
+        return self.cast(
+            self.like(node, inputs, node.output.shape, T=dtype, **args), node.attr("T")
+        )
+
     def cast(self, value: Value, dtype: tf.DType) -> Value:
         """A value that was widened from bfloat16 goes back to what it was."""
         if value.dtype == dtype:
@@ -90,6 +95,11 @@ class Builder:
         if source.shape == wanted and source.is_static:
             return source
         return self.op("Reshape", [source, self.constant(shape, np.int32)], wanted, Tshape=tf.int32)
+
+    def part(self, vector: Value, begin: int, end: int) -> Value:
+        """Builds `vector[begin:end]`, as of a shape."""
+        bounds = [self.constant([n], np.int32) for n in (begin, end, 1)]
+        return self.op("StridedSlice", [vector, *bounds], (end - begin,), Index=tf.int32)
 
     def transpose(self, value: Value, order: Sequence[int]) -> Value:
         inputs = [value, self.constant(order, np.int32)]

@@ -1,7 +1,5 @@
 """The engine's edits that are not the replacement of a match: moving edges, and inlining."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import tensorflow as tf

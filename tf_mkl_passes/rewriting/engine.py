@@ -1,7 +1,5 @@
 """The engine. Rules propose; it alone checks that a change is safe, and rewires."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter
@@ -15,6 +13,7 @@ from ..graph.ir import BACK_EDGES, Graph, Node, Value
 from ..graph.walks import reach
 from .builder import Builder
 from .editor import Editor, move_waiters
+from .loops import have_effects
 from .patterns import Match, Pattern
 from .refusals import Decline, Refused
 
@@ -180,7 +179,7 @@ class Engine(Editor):
             verifier.verify_node(graph, node)
         lost = (v for node in nodes for v in node.outputs if v not in values)
         problem = _OTHER_READER if any(r not in inside for v in lost for r, _ in v.uses) else None
-        if any(ops.has_effects(n.op) and n.op != "NoOp" for n in nodes) and not new.is_root:
+        if have_effects(nodes) and not new.is_root:
             problem = _HAS_EFFECTS
         if problem:
             for node in reversed(builder.made):

@@ -1,17 +1,15 @@
 """One view of a loop, whether it is a While node or has been lowered to Switch and Merge."""
 
-from __future__ import annotations
-
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from ..graph.families import LOOPS
 from ..graph.ir import Graph, Node, Value
 from ..graph.walks import reach
 from .builder import Builder
-from .editor import Editor
+from .engine import Engine, Replacement
 from .loops import have_effects
-from .refusals import require
+from .refusals import Refused, require
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -96,64 +94,27 @@ def _lowered(pivot: Node) -> Loop | None:
     return Loop(pivot, pivot.inputs[0], variables, nodes, nodes)
 
 
-def check(graph: Graph, loop: Loop, after: Collection[Node], given: Collection[Value]) -> None:
-    """Refuses unless the loop and the nodes `after` it can go, once something else is `given`."""
-    nodes = {*loop.nodes, *after}
-    require(not have_effects(loop.body), "the loop has effects")
-    require(
-        len({node.device for node in nodes}) == 1, "the loop is on several devices", "mixed-devices"
-    )
-    require(
-        not any(node.fed for node in nodes), "a node of the loop is an input of the graph", "fed"
-    )
-    for node in nodes:
-        named = len(node.outputs) == 1 and node.output in given
-        fetched = any(reader is graph.sink for value in node.outputs for reader, _ in value.uses)
-        is_known = fetched or (graph.is_pinned(node) and node is not loop.anchor)
-        require(named or not is_known, "a value of the loop is an output of the graph", "fetched")
-        read = any(
-            r not in nodes for value in node.outputs if value not in given for r, _ in value.uses
-        )
-        require(not read, "something else reads a value of the loop", "other-reader")
-    waits = [control for node in nodes for control in node.controls if control not in nodes]
-    later = reach([r for node in nodes for r in node.readers() if r not in nodes], Node.readers)
-    require(
-        not any(control in later for control in waits),
-        "it waits for its own result",
-        "control-edge",
-    )
-
-
 def replace(
-    graph: Graph,
+    engine: Engine,
+    rule: str,
     loop: Loop,
     after: Collection[Node],
-    values: Mapping[Value, Value],
-    b: Builder,
-    rule: str,
-) -> None:
-    """The last node that `b` made is the kernel, and gives the new values."""
-    nodes, kernel = dict.fromkeys([*loop.nodes, *after]), b.made[-1]
-    controls = [c for node in nodes for c in node.controls if c not in nodes]
-    for node in b.made:
-        node.succeed(nodes, rule, False)
-        node.add_controls(controls if node.op != "Const" else ())
-    kernel.sources = {name: None for node in nodes for name in node.sources}
-    names = {kernel: loop.anchor.name}
-    for old, new in values.items():
-        if new.shape is None:
-            new.shape, new.sizes = old.shape, old.sizes
-        if len(old.node.outputs) == 1 and graph.is_pinned(old.node):
-            new = b.op("Identity", [new], new.shape)
-            names[new.node] = old.node.name
-        Editor(graph).reroute([use for use in old.uses if use[0] not in nodes], new)
-    orphans = [producer for node in nodes for producer in node.producers()]
-    for node in nodes:
-        for reader in [reader for reader in node.control_readers if reader not in nodes]:
-            reader.drop_control(node)
-            reader.add_controls([kernel])
-    for node in nodes:
-        graph.remove(node)
-    for node, name in names.items():
-        graph.rename(node, name)
-    graph.prune([*orphans, *(node for node in b.made if node not in names)])
+    build: Callable[[Builder], Replacement],
+) -> Node | None:
+    """Replaces the loop and the nodes `after` it. Raises `Refused` if that is not safe."""
+    graph, name = engine.graph, loop.anchor.name
+    nodes = [*(node for node in (*loop.nodes, *after) if node is not loop.anchor), loop.anchor]
+    require(not have_effects(loop.body), "the loop has side effects")
+    on_one_device = len({node.device for node in nodes}) == 1
+    require(on_one_device, "the loop is on several devices", "mixed-devices")
+    results = {node for node in after if {*node.readers()}.isdisjoint(after)}
+    for node in [node for node in nodes if node.op != "Exit" and node not in results]:
+        is_named = graph.is_pinned(node) and node is not loop.anchor
+        is_fetched = is_named or graph.sink in node.data_readers()
+        require(not is_fetched, "a value inside the loop is an output of the graph", "fetched")
+    kernel = engine.replace(rule, nodes, build, takes_name=False)
+    if loop.anchor in engine.declined:
+        raise Refused(engine.declined.pop(loop.anchor)[1])
+    if kernel and name not in graph.nodes:
+        engine.rename(kernel, name)
+    return kernel

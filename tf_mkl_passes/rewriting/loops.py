@@ -7,8 +7,6 @@ Each variable has a pattern for its first value and one for its next. The loop m
 order, and may hold others, as long as nothing after the loop reads those.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 

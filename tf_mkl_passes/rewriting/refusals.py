@@ -1,7 +1,5 @@
 """Why a match is left alone, as data."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NoReturn
 

@@ -3,8 +3,6 @@
 Layout-dependent ops are built with their data inputs only; the layout pass adds the metadata.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +23,7 @@ from .table import KERNELS, LAYOUT_OPS, ONE_FOR_ONE
 PLAIN_INPUT = Decline("plain-input", "no input comes from a layout-dependent op")
 
 
-def continues_region(values: Sequence[Value]) -> bool:
+def follows_layout_op(values: Sequence[Value]) -> bool:
     """Whether one of the values is an image that a layout-dependent op gives."""
     return any(value.node.op in LAYOUT_OPS and value.rank in (4, None) for value in values)
 
@@ -92,7 +90,7 @@ def _rename(spec: specs.Rename, config: Config) -> Build | Decline:
     node, op = spec.node, KERNELS[spec.node.op].blocked or ""
     if op not in ONE_FOR_ONE:
         return unsupported("the op library has no kernel for this form of the op")
-    if op in LAYOUT_OPS and not continues_region(node.inputs):
+    if op in LAYOUT_OPS and not follows_layout_op(node.inputs):
         return PLAIN_INPUT
     attrs: dict[str, Any] = {"N": node.attr("N")} if node.attr("N") else {}
     return lambda b: b.op(op, node.inputs, **attrs)

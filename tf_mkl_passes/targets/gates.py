@@ -1,7 +1,5 @@
 """The gates that a node passes, in order, before its own rule is asked."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

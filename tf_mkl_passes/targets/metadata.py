@@ -1,7 +1,5 @@
 """The tensor that says which layout another is in. The op library defines its format."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ..graph.ir import Value

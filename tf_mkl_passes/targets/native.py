@@ -1,7 +1,5 @@
 """What the op families share to lower their specs to TensorFlow's own oneDNN kernels."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -38,7 +36,10 @@ _ACTIVATIONS = {
     "MatMul+Add": {},
 }
 _HIGHEST_RANKS = dict.fromkeys(("BatchMatMul", "BatchMatMulV2", "Einsum"), 12)
-_LIVE_SHIFT = Decline("variable-weights", "a live shift may be too large to fold")
+_LIVE_SHIFT = Decline(
+    "variable-weights",
+    "a bias or mean is a variable, which may be too large to fold without losing digits",
+)
 NON_FINITE = Decline("non-finite", "TensorFlow's oneDNN kernel treats NaN and Inf differently")
 
 

@@ -4,8 +4,6 @@ A program is a serialized GraphDef of its steps in order of execution, with `_Ar
 inputs and `_Retval` nodes for its results. kernels/program/loading.cc reads and checks it.
 """
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """What this TensorFlow and this CPU can run."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """What a rule asks a target to compute. No spec names a kernel."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 

@@ -3,8 +3,6 @@
 Each op family fills in its part of these tables as `tf_mkl_passes.ops` is imported.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple

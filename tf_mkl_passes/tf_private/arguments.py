@@ -1,7 +1,5 @@
 """Takes a call's arguments apart, many times faster than tf.function does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

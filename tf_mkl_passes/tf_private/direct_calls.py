@@ -1,7 +1,5 @@
 """Repeats an eager call without tf.function's dispatch, which costs more than a small model."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -188,6 +186,6 @@ class _DirectCall:
         try:
             return self._pack(self._run(tensors))
         except tf.errors.OpError:
-            # This adds the place in the user's code that made the failing node, as tf.function does.
+            # As in tf.function, this adds the line of the user's code that made the failing node.
             with atomic_function.InterpolateRuntimeError(self._concrete._inference_function):
                 raise

@@ -4,8 +4,6 @@ This runs as TensorFlow's import ends, which any module of ours may have started
 not complete yet, so the others are imported only when a wrapped function is called.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any

@@ -1,7 +1,5 @@
 """The imports from TensorFlow's private modules, and the calls into them on graphs and files."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ The tape gets a stand-in, which raises only if it is used. So a new head trains 
 and asking for one of the missing gradients is an error, never None.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn

@@ -1,7 +1,5 @@
 """The check behind `testing` and the pytest fixture."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

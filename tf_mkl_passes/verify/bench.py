@@ -1,7 +1,5 @@
 """Times an original and a rewritten model, each in its own process."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import os

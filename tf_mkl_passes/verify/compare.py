@@ -1,7 +1,5 @@
 """Runs an original and a rewritten model in separate processes, and compares their outputs."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import itertools

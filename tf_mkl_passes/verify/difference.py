@@ -1,7 +1,5 @@
 """What "the same result" means."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 

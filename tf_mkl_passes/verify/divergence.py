@@ -1,7 +1,5 @@
 """Finds the first tensor on which two models part ways, in whichever call or iteration."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import tempfile

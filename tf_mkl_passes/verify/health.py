@@ -1,7 +1,5 @@
 """What works in this installation, and whether a stored model does."""
 
-from __future__ import annotations
-
 import os
 import platform
 from collections.abc import Iterator

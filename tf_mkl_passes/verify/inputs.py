@@ -1,7 +1,5 @@
 """Inputs for a signature, from a file or from a seed."""
 
-from __future__ import annotations
-
 import io
 import re
 import warnings

@@ -1,7 +1,5 @@
 """ResNet-18 with its published weights, and photographs for it. These need the `demo` extra."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

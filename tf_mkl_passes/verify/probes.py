@@ -1,7 +1,5 @@
 """Makes a graph write its tensors to files, since one inside a function cannot be fetched."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from pathlib import Path
 

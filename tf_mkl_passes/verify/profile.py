@@ -1,7 +1,5 @@
 """Where a graph's time goes."""
 
-from __future__ import annotations
-
 import dataclasses
 import statistics
 from collections import defaultdict
@@ -11,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..graph.families import CALLS
+from ..graph.protos import all_nodes
 from ..targets.gates import is_compiled
 
 _RUNS = 5
@@ -33,8 +32,7 @@ def profile(session: Any, outputs: Any, feeds: Mapping[str, Any]) -> list[NodeTi
     """Returns each node's median time for a run in which the nodes take turns."""
     options = tf.compat.v1.RunOptions(trace_level="SOFTWARE_TRACE", inter_op_thread_pool=-1)
     session.run(outputs, feeds)
-    graph_def = session.graph_def
-    nodes = [*graph_def.node, *(n for f in graph_def.library.function for n in f.node_def)]
+    nodes = all_nodes(session.graph_def)
     compiled = {node.name for node in nodes if node.op in CALLS and is_compiled(node.attr)}
     times: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * _RUNS)
     for run in range(_RUNS):

@@ -1,7 +1,5 @@
 """Runs a model file. Lives in a worker process."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any

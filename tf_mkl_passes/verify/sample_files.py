@@ -1,7 +1,5 @@
 """Calibration samples from a .npy or .npz file, whose arrays are cut along their first axis."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import math

@@ -1,7 +1,5 @@
 """Models with random weights whose outputs depend on their inputs, for demos and benchmarks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

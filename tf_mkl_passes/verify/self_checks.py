@@ -4,8 +4,6 @@
 process of their own, because a private interface that has changed may crash it.
 """
 
-from __future__ import annotations
-
 import logging.handlers
 import queue
 import tempfile
@@ -146,7 +144,7 @@ def _stored_models(target: str) -> None:
     _require_no_gradient(loaded.call, loaded.weights[0])
 
 
-def _call_stack(_: str) -> None:
+def _call_stack(subject: str) -> None:
     """The hook tells from the call stack whether a graph is about to run, or to be converted."""
     records: queue.SimpleQueue[Any] = queue.SimpleQueue()
     log, x = logging.getLogger("tf_mkl_passes"), _images()

@@ -1,7 +1,5 @@
 """Judges a near miss by how far rounding alone moves the original model's own outputs."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Paired timing. Contenders take turns in short bursts, so that noise hits them alike."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence

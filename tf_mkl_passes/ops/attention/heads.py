@@ -4,8 +4,6 @@ The Reshape that folds them moves down past each op, until it meets the one that
 Reshape that may refuse its input, as after a mask that could widen an axis, is kept as a check.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -57,15 +55,10 @@ def _fold(b: Builder, node: Node, inputs: list[Value], check: Value | None) -> V
     result = b.like(node, inputs, (None,) * 4)
     b.reported.append(result.node)
     given = b.op("Shape", [result], (4,))
-
-    def part(vector: Value, begin: int, end: int) -> Value:
-        bounds = [b.constant([n], np.int32) for n in (begin, end, 1)]
-        return b.op("StridedSlice", [vector, *bounds], (end - begin,), Index=tf.int32)
-
     if not check:
-        parts = [b.op("Mul", [part(given, 0, 1), part(given, 1, 2)], (1,)), part(given, 2, 4)]
+        parts = [b.op("Mul", [b.part(given, 0, 1), b.part(given, 1, 2)], (1,)), b.part(given, 2, 4)]
     elif node.op in BATCH_MATMULS:
-        parts = [part(check, 0, 2), part(given, 3, 4)]
+        parts = [b.part(check, 0, 2), b.part(given, 3, 4)]
     else:
         return b.op("Reshape", [result, check], node.output.shape)
     shape = b.op("ConcatV2", [*parts, b.constant(0, np.int32)], (3,), N=2)

@@ -1,7 +1,5 @@
 """The spec of attention, and the op library's kernel for it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -3,8 +3,6 @@
 A mask that is a conjunction is taken apart, so that a causal one need not be stored at all.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -130,14 +128,20 @@ def of_steps(steps: Sequence[Node]) -> tuple[list[Mask], float]:
     fills = set()
     for previous, node in itertools.pairwise(steps):
         scores = previous.output
-        require(node.inputs.count(scores) == 1, "the scores are combined with themselves")
+        require(
+            node.inputs.count(scores) == 1,
+            "attention is not fused, since an op uses its scores twice",
+        )
         *condition, other = (value for value in node.inputs if value is not scores)
         require(
             node.op != "AddN" or sizes.same(scores, other),
             "an AddN may refuse the mask's shape",
             "size-check",
         )
-        require(node.output.rank == scores.rank, "a mask adds an axis")
+        require(
+            node.output.rank == scores.rank,
+            "attention is not fused, since a mask has more axes than the scores",
+        )
         if condition:
             fills.add(float(other.node.array.item()))
             if node.inputs[1] is scores:
@@ -151,5 +155,7 @@ def of_steps(steps: Sequence[Node]) -> tuple[list[Mask], float]:
             or not abs(other.node.array) <= _NEGLIGIBLE
         ):
             found.append(given(_KINDS.get(node.op, "Add"), other))
-    require(len(fills) <= 1, "two masks put different numbers in place of a score")
+    require(
+        len(fills) <= 1, "attention is not fused, since two of its masks have different fill values"
+    )
     return found, fills.pop() if fills else 0.0

@@ -1,7 +1,5 @@
 """Scaled dot-product attention: two products around a softmax, with their transposes and masks."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,6 +18,7 @@ from . import masks
 from .lowering import ATTENTION, Attention
 
 _PRODUCTS = ("Einsum", *BATCH_MATMULS)
+_FEATURES_NOT_LAST = "attention is not fused, since a head's features are not the last axis"
 _NO_HEAD = "#"  # the label of the axis that tensors of rank 3 lack
 
 
@@ -119,7 +118,7 @@ def _source(operand: _Operand, steps: Pattern, head: str = "") -> _Operand:
 def _axes(labels: str, wanted: str) -> list[int]:
     """Returns the batch, head and row axes. The kernel needs the features to be the last axis."""
     fits = len({*wanted}) == 4 and sorted(labels) == sorted(wanted) and labels[3] == wanted[3]
-    require(fits, "a head's features are not the last axis")
+    require(fits, _FEATURES_NOT_LAST)
     return [labels.index(label) for label in wanted[:3]]
 
 
@@ -141,7 +140,7 @@ def attention(target: Target, found: Match, node: Node, first: Node, second: Nod
     roles = second_labels[1 - side]
     v = _source(_Operand(bound["v"], second_labels[side]), _MOVED | _SHARED, roles[1])
     depth, width = q.labels[3], v.labels[3]
-    require(depth not in scores and width not in roles, "a head's features are not the last axis")
+    require(depth not in scores and width not in roles, _FEATURES_NOT_LAST)
     if not (masking := _masks(found)):
         return None
     spec = Attention(

@@ -3,8 +3,6 @@
 Grappler regroups additions that way, and a fused epilogue takes the bias first.
 """
 
-from __future__ import annotations
-
 from ...analysis.exactness import is_round
 from ...graph import sizes
 from ...graph.families import ADDS, CONVOLUTIONS

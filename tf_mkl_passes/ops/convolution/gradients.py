@@ -1,7 +1,5 @@
 """The gradients of convolutions."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The specs of convolutions, and each target's kernels for them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -283,7 +281,9 @@ def _padding(spec: Conv, window: Sequence[int]) -> dict[str, Any] | Decline:
 @native.lower_kernel.register
 def _native_conv(spec: Conv, config: Config) -> Build | Decline:
     if not spec.is_stock_form:
-        return unsupported("only the op library takes in the reshaping around a convolution")
+        return unsupported(
+            "only the blocked target fuses the reshapes around a 1-D or dilated convolution"
+        )
     weights = spec.filter.constant
     if weights is None or (spec.epilogue.affine.scales and not spec.epilogue.affine.constant):
         # With is_filter_const=false the kernel may fall to ref:any, some 400 times slower.

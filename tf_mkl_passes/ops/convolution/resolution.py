@@ -1,7 +1,5 @@
 """Moves strides and average pools to the side of a convolution where they save arithmetic."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 

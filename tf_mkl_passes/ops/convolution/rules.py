@@ -4,8 +4,6 @@ TensorFlow writes a 1-D convolution as a 2-D one on an image of one row, and a d
 plain one between SpaceToBatchND and BatchToSpaceND.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -74,9 +72,17 @@ _DILATED = op(
 def _dilated(conv: Conv, bound: Mapping[str, Any], axes: int) -> Conv:
     rates, pads = bound["rates"].tolist(), (bound["added"] - bound["cropped"]).ravel().tolist()
     is_plain = {*conv.strides, *conv.dilations} == {1} and not any(conv.pads)
-    require(is_plain and conv.padding == "VALID", "it has strides or padding of its own")
-    require(rates == bound["again"].tolist() and len(rates) == axes, "the two blocks differ")
-    require(0 < min(rates) <= max(rates) <= 1 << 12, "the block is not valid")
+    require(
+        is_plain and conv.padding == "VALID",
+        "the convolution after SpaceToBatchND has strides or padding",
+    )
+    require(
+        rates == bound["again"].tolist() and len(rates) == axes,
+        "SpaceToBatchND and BatchToSpaceND have different block shapes",
+    )
+    require(
+        0 < min(rates) <= max(rates) <= 1 << 12, "the block shape of SpaceToBatchND is out of range"
+    )
     is_padding = len(pads) == 2 * axes and all(
         isinstance(n, int) and 0 <= n < 1 << 18 for n in pads
     )
@@ -103,7 +109,10 @@ def convolution(
     if (sequence or spread) and not target.has_blocked_kernel(node):
         return None
     if sequence or spread:
-        require("Add" not in node.attr("fused_ops", []), "it adds a tensor before it is reshaped")
+        require(
+            "Add" not in node.attr("fused_ops", []),
+            "a residual add lies between the convolution and the reshape after it",
+        )
     if sequence:
         one_row = (conv.filter.shape or ())[:1] == (1,) and not any(conv.pads[:2])
         require(one_row, "its window or padding is more than one row high")

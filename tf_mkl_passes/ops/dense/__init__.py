@@ -1,7 +1,5 @@
 """Dense layers, and other matrix products."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ..family import Example, Family, Stage

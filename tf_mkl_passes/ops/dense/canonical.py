@@ -1,7 +1,5 @@
 """Puts the many spellings of a dense layer into one form."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -89,9 +87,7 @@ def einsum_projection(node: Node, x: Value, w: Value) -> Result:
             return value
         if rows.count(None) <= 1:
             return b.reshape(value, [*(size or -1 for size in rows), *axes])
-        dynamic = b.op("Shape", [x], (x.rank,))
-        ends = [b.constant([n], np.int32) for n in (0, len(rows), 1)]
-        leading = b.op("StridedSlice", [dynamic, *ends], (len(rows),), Index=dynamic.dtype)
+        leading = b.part(b.op("Shape", [x], (x.rank,)), 0, len(rows))
         parts = [leading, b.constant(axes, np.int32), b.constant(0, np.int32)]
         wanted = b.op("ConcatV2", parts, (len(rows) + len(axes),), N=2)
         return b.op("Reshape", [value, wanted], (*rows, *axes))

@@ -1,16 +1,15 @@
 """Joins dense layers into one kernel: attention's projections, and small layers side by side."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 import tensorflow as tf
 
-from ...graph import ops, shapes
+from ...graph import shapes
 from ...graph.families import RESHAPES
 from ...graph.ir import Graph, Node, Value
 from ...rewriting.engine import one_for_one
+from ...rewriting.loops import have_effects
 from ..family import Run
 from .lowering import DENSE, dense_kernel, is_float_dense, layers_of
 
@@ -72,7 +71,7 @@ def join_siblings(run: Run) -> None:
         before = [each for each in node.producers() if each in depth]
         depth[node] = max((depth[each] + (each.op == DENSE) for each in before), default=0)
         is_handle = any(value.dtype == tf.resource for value in node.outputs)
-        feeds[node] = (not is_handle and (node.fed or _acts(node))) << bit
+        feeds[node] = (not is_handle and (node.fed or have_effects([node]))) << bit
         for each in before:
             feeds[node] |= feeds[each]
     outputs: dict[Node, int] = defaultdict(int)
@@ -90,7 +89,3 @@ def join_siblings(run: Run) -> None:
             for key in dict.fromkeys(shared[node] for node in group):
                 alike = [node for node in group if shared[node] == key and node in graph]
                 _join(run, "siblings", alike)
-
-
-def _acts(node: Node) -> bool:
-    return ops.has_effects(node.op) and node.op != "NoOp"

@@ -1,7 +1,5 @@
 """The specs of dense layers, and each target's kernels for them."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence

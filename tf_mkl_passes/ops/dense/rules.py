@@ -1,7 +1,5 @@
 """Dense layers, with the epilogue after them."""
 
-from __future__ import annotations
-
 from ...graph.families import BATCH_MATMULS, MATMULS
 from ...graph.ir import Node, Value
 from ...rewriting.engine import Result, rule

@@ -1,7 +1,5 @@
 """Element-wise ops and concats that are no layer's epilogue."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -5,8 +5,6 @@ value that anything else reads is the root of one. A cheap value that several ro
 computed again by each, which costs less than storing it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Collection, Container, Iterable

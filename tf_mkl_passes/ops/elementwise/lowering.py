@@ -1,7 +1,5 @@
 """The specs of element-wise ops and of concats, and each target's kernels for them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -78,7 +76,7 @@ class Concat(Spec):
 def _pointwise(spec: Pointwise, config: Config) -> Build | Decline:
     affine, activation = spec.epilogue.affine, spec.epilogue.activation
     saves_a_pass = affine.passes > 1 or (activation and activation.composed)
-    if not saves_a_pass and not blocked.continues_region([spec.x]):
+    if not saves_a_pass and not blocked.follows_layout_op([spec.x]):
         return blocked.PLAIN_INPUT
     return blocked.with_epilogue(AFFINE if affine else ACTIVATION, [spec.x], spec.epilogue)
 
@@ -86,7 +84,7 @@ def _pointwise(spec: Pointwise, config: Config) -> Build | Decline:
 @blocked.lower.register
 def _concat(spec: Concat, config: Config) -> Build | Decline:
     made_here = any(blocked.buffer_owner(part).op in CONCAT_STARTERS for part in spec.parts)
-    if not (made_here or blocked.continues_region(spec.parts)):
+    if not (made_here or blocked.follows_layout_op(spec.parts)):
         return blocked.PLAIN_INPUT
     return blocked.with_epilogue(CONCAT, [*spec.parts, spec.axis], spec.epilogue, N=len(spec.parts))
 

@@ -1,7 +1,5 @@
 """Cheap ops that no convolution or dense layer took in: affine chains, activations and concats."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
@@ -103,7 +101,11 @@ def concat(target: Target, node: Node, epilogue: EpilogueMatch) -> Result:
 @rule("formula", op(("BiasAddGrad", *ACTIVATION_GRADIENTS), ...))
 def cheap_gradient(target: Target) -> Result:
     """Gives the reason for one that neither a merge nor a formula took."""
-    text = "it is too small to gain" if target.has_library else "it has no kernel on its own"
+    text = (
+        "its tensor is too small for a kernel to be faster"
+        if target.has_library
+        else "it has no kernel on its own"
+    )
     return Decline("unsupported", text)
 
 

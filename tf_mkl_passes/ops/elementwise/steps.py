@@ -1,7 +1,5 @@
 """The one encoder of element-wise steps, for every kernel that runs the library's interpreter."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any

@@ -4,8 +4,6 @@ A network's batch norms come to hundreds of tiny ops, each of which costs more t
 to compute.
 """
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...graph.families import RESHAPES

@@ -1,7 +1,5 @@
 """The activations that can be fused. A new one is a row here and a case in the kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any

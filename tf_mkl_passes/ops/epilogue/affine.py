@@ -1,7 +1,5 @@
 """Chains of per-channel multiplications and additions: biases, batch norms, scales."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -118,11 +116,11 @@ def _numerical_problem(steps: Sequence[AffineStep]) -> str | None:
                     1 if earlier_scale is None else earlier_scale
                 )
                 if (np.abs(bias * later) > _LARGEST_FOLDED_SHIFT).any() or np.isinf(bias).any():
-                    return "a large shift would be rounded before it cancels"
+                    return "folding a large bias or mean into the layer would lose digits"
     for index, step in enumerate(steps):
         size = np.abs(step.operands[0].node.array).max() if step.op in ("AddV2", "Sub") else 0
         if 0 < size < _LARGEST_EPSILON and any(earlier.shifts for earlier in steps[:index]):
-            return "an epsilon would be lost in the shift before it"
+            return "folding would round away an epsilon that follows a larger bias"
     return None
 
 
@@ -180,7 +178,10 @@ def affine_of(steps: Sequence[AffineStep], x: Value, after_product: bool = False
     early, rest = ([], [*steps]) if constant else _split_live(steps)
     late = not constant and (any(step.shifts for step in rest[:-1]) or rest[-1].op == "Norm")
     if late or (early and not after_product):
-        refuse("precision", "a live shift may be too large to fold")
+        refuse(
+            "precision",
+            "a bias or mean is a variable, which may be too large to fold without losing digits",
+        )
 
     def vectors(
         b: Builder, chain: Sequence[AffineStep] = rest

@@ -1,7 +1,5 @@
 """How a ranking model combines its features: dot products and factorization machines."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """The op library's kernels for the interactions of a ranking model."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...graph.ir import Value

@@ -1,7 +1,5 @@
 """The dot products of an example's fields with each other, and factorization machines."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

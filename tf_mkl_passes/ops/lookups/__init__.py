@@ -1,7 +1,5 @@
 """Embedding lookups, with the ids before them and the bags and concats after them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

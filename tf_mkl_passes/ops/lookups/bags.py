@@ -1,7 +1,5 @@
 """Follows a segment sum's inputs back to the sparse or ragged tensor that they came from."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Describes a value as a feature: rows of one table, alone or combined in bags."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping

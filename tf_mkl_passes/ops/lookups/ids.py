@@ -1,7 +1,5 @@
 """Follows ids back through the slicing, casting, hashing and bucketing that made them."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import tensorflow as tf

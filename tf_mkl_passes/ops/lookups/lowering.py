@@ -1,7 +1,5 @@
 """The spec of a feature's lookup, and the op library's kernel for it."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 

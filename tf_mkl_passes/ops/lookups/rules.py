@@ -1,7 +1,5 @@
 """One kernel for each feature, or for all that are concatenated or stacked."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import tensorflow as tf

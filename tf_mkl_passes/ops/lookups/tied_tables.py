@@ -4,8 +4,6 @@ A gather puts its variable in a mode in which each whole read makes a copy. A de
 embedding is also its output layer would copy and pack that again at every step.
 """
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Lets a lookup read a live table under its lock, in order with whatever writes that table."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Layer, group and batch norms, and the softmax."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The specs of norms and of the softmax, and each target's kernels for them."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import numpy as np

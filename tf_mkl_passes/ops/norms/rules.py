@@ -1,7 +1,5 @@
 """Layer, RMS, group and instance norms, in any of the ways that libraries spell them."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Max and average pools, and their gradients."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """The specs of pools, and each target's kernels for them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Max and average pools, their gradients, and reductions over a whole image."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...analysis.exactness import AMPLIFIED

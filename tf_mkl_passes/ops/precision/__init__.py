@@ -1,7 +1,5 @@
 """int8 and bfloat16 forms of the layers, and models that arrive in those types."""
 
-from __future__ import annotations
-
 from ..family import Example, Family, Stage, conv
 from . import mixed, narrowing, native_bfloat16, prequantized
 

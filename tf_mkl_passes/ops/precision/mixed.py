@@ -4,8 +4,6 @@ Their ops are put back in float32, so that every rule applies. Where the CPU has
 layers that had it then get it again, with float32 sums and epilogues.
 """
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...graph import families
@@ -53,16 +51,13 @@ def _widen(run: Run, node: Node) -> Result:
         gains = any(map(_before_rounding, halves))
     if not gains:
         return None
-    types: dict[str, object] = {"T": tf.float32}
-    if "TArgs" in node.attrs:
-        types["TArgs"] = [tf.float32] * node.attr("num_args")
 
     def build(b: Builder) -> Value:
         run.was_bfloat16.update(node.sources if node.op in _LAYERS else ())
         inputs = [
             _before_rounding(v) or b.cast(v, tf.float32) if v in halves else v for v in node.inputs
         ]
-        return b.cast(b.like(node, inputs, node.output.shape, **types), tf.bfloat16)
+        return b.retyped(node, inputs, tf.float32)
 
     return build
 

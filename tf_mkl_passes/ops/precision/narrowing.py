@@ -1,7 +1,5 @@
 """Puts int8 or bfloat16 kernels in the place of float32 ones, or prepares a calibration's trial."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence

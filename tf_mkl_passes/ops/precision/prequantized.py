@@ -1,7 +1,5 @@
 """Models that arrive quantized: products of int8 tensors, and fake-quant ops."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np
@@ -141,8 +139,8 @@ def fake_quant(node: Node, x: Value) -> Result:
         clamped = np.clip(weights, (first - zero) * scale, (last - zero) * scale)
         whole = np.floor(clamped * (1 / scale) + (np.float32(0.5)))
         return lambda b: b.constant(whole * scale, np.float32)
-    require(not x.node.is_weight, "it rounds live weights", "variable-weights")
-    require((first, last) == (0, 255), "it does not use all 256 values of a byte")
+    require(not x.node.is_weight, "it quantizes a variable that is not frozen", "variable-weights")
+    require((first, last) == (0, 255), "it has fewer than 8 bits, or narrow_range=True")
     require(bool(x.channels), "the number of channels is not known", "unknown-shape")
     scales, zero_points = (np.broadcast_to(each, x.channels or 0) for each in (scale, zero))
     quantization = lowering.Quantization("int8", scales, zero_points)

@@ -5,8 +5,6 @@ fitted its channel would move all the imbalance there, and leave no room for oth
 lies between that and the widest channel's, and the exponents below say how near the first.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 from ...base.calibration_state import ChannelStatistics

@@ -1,10 +1,8 @@
 """Decides which layers run in a narrow type, and which tensors stay in it between them.
 
-As with a blocked layout, convolutions start a region and cheap kernels continue it. Dense layers
-take and give float32, since norms and attention lie between them.
+A region is a connected set of such kernels. Convolutions start one, and cheap kernels continue it.
+Dense layers take and give float32, since norms and attention lie between them.
 """
-
-from __future__ import annotations
 
 import re
 
@@ -22,8 +20,10 @@ from . import lowering, ranges
 from .lowering import Quantization
 
 _FEWEST_CHANNELS = 8
-_NO_GAIN = Decline("no-gain", "converting its input would take what the narrow product saves")
-_UNCALIBRATED = Decline("uncalibrated", "without fixed ranges it is quicker in float32")
+_NO_GAIN = Decline(
+    "no-gain", "converting its input would cost as much time as the lower precision saves"
+)
+_UNCALIBRATED = Decline("uncalibrated", "without calibration samples, it is faster in float32")
 
 
 def _is_layer(node: Node) -> bool:
@@ -95,7 +95,10 @@ class Regions:
             if not plain:
                 return Decline("unsupported", "it has groups, or an unknown number of channels")
         if not node.attr("depthwise") and not all(x.attrs["stable_weights"] for x in layers):
-            return Decline("variable-weights", "its weights would be rounded again on each call")
+            return Decline(
+                "variable-weights",
+                "its weights can change, so they would be quantized again on each call",
+            )
         if self._type == "int8" and lowering.depth(layers[0]) > lowering.DEEPEST_PRODUCT:
             return Decline("unsupported", "its sums could overflow 32 bits")
         if self.key(node) in self._calibration.kept:
@@ -164,6 +167,6 @@ class Regions:
 
     @staticmethod
     def stands_for_rounding(node: Node) -> Quantization | None:
-        """The quantization of a kernel that does nothing but round to them."""
+        """Returns the quantization that a kernel applies, if it does nothing else."""
         is_idle = node.rule and not node.attr("num_args") and node.attr("activation") == "None"
         return Quantization.written_by(node) if is_idle and node.op in NARROW_WRITERS else None

@@ -1,7 +1,5 @@
 """TensorFlow's own quantized ops."""
 
-from __future__ import annotations
-
 from ..family import Family, Stage
 from . import lowering, rules
 

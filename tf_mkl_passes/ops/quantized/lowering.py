@@ -1,7 +1,5 @@
 """TensorFlow's oneDNN kernels for its quantized ops, which both targets use."""
 
-from __future__ import annotations
-
 import functools
 
 from ...graph.families import QUANTIZED_CONVOLUTIONS, QUANTIZED_DEPTHWISE, QUANTIZED_MATMULS

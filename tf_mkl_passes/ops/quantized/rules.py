@@ -1,7 +1,5 @@
 """The ops of a graph that is quantized already."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...graph import ops

@@ -1,7 +1,5 @@
 """Recurrent layers, each as one kernel for its whole loop."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

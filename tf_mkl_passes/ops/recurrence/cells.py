@@ -4,8 +4,6 @@ No particular cell is looked for, so an LSTM or a GRU may be written in any way,
 of the user's own. Whatever depends on no state and can be done for all the steps at once, is.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Hashable
@@ -109,7 +107,7 @@ class Cell:
         value = unwrapped(value)
         if value not in self._terms:
             self._visits += 1
-            require(self._visits < _MOST_VALUES, "its step is too long")
+            require(self._visits < _MOST_VALUES, "the loop's body has too many ops")
             self._terms[value] = self._read(value)
         return self._terms[value]
 
@@ -119,7 +117,9 @@ class Cell:
     def _add(
         self, group: str, items: list, item: object, width: int | None, has_rows: bool = True
     ) -> Term:
-        require(width, "a value of its step has no columns, or an unknown number", "unknown-shape")
+        require(
+            width, "a tensor in the loop's body has an empty or unknown last axis", "unknown-shape"
+        )
         items.append(item)
         name = item if isinstance(item, Step) else (group, len(items) - 1)
         return Term(name, width or 0, has_rows and group != "vector")
@@ -133,14 +133,14 @@ class Cell:
 
     def _read(self, value: Value) -> Term:
         node = value.node
-        require(value.dtype == tf.float32, "its step is not all float32")
+        require(value.dtype == tf.float32, "the loop's body has a tensor that is not float32")
         if width := self._row(value):
             return self._add("vector", self.vectors, self._hoisted(value), width)
         variable = self._loop.variable(value)
         if not variable and self._is_invariant(value):  # a state that never changes
             variable = Variable(value, [value], value, None)
         if variable:
-            require(variable.first.rank == 2, "a state is not a matrix")
+            require(variable.first.rank == 2, "a loop variable does not have rank 2")
             return self._add("state", self.states, variable, variable.first.channels)
         if sequence := self._sequence(value):
             return self._add("sequence", self.sequences, sequence, sequence.width)
@@ -158,11 +158,14 @@ class Cell:
                 self.term(node.inputs[0]),
             )
         if node.op not in STEPS:
-            refuse("unsupported", f"its step has a {node.op}")
+            refuse("unsupported", f"the loop's body has a {node.op}, which the kernel lacks")
         return self._step(node.op, node, [*map(self.term, node.inputs)])
 
     def _step(self, op: str, node: Node, operands: list[Term]) -> Term:
-        require(op in STEPS and node.attr("data_format", "NHWC") == "NHWC", f"its step has a {op}")
+        require(
+            op in STEPS and node.attr("data_format", "NHWC") == "NHWC",
+            f"the loop's body has a {op}, which the kernel lacks",
+        )
         if op in CURVES and Exactness.VALUES in node.exactness:
             raise Refused(AMPLIFIED)
         if op in ("AddN", "BiasAdd"):  # they refuse to broadcast
@@ -251,7 +254,10 @@ class Cell:
                 return None
             whole, order = source.inputs[0], Order()
             for shape in (source.inputs[1], node.inputs[2]):
-                require(_allows_items_of(shape, whole), "its list checks the shape of each item")
+                require(
+                    _allows_items_of(shape, whole),
+                    "a tensor list's element shape may not fit the sequence",
+                )
             while earlier := whole.producer("Transpose", "ReverseV2") and reordered(
                 whole.node, order
             ):
@@ -297,7 +303,9 @@ class Cell:
 
     def _product(self, node: Node) -> Term:
         if not (matrix := self._matrix(node)):
-            refuse("unsupported", "its step has a product that is not with a matrix of weights")
+            refuse(
+                "unsupported", "the loop's body has a MatMul whose right side is not a fixed matrix"
+            )
         x = self.term(node.inputs[0])
         self.weights.append(matrix[0])
         result, args = (
@@ -315,22 +323,25 @@ class Cell:
         node = value.node
         whole = node.inputs[node.op == "Split"]
         x, arrays = self.term(whole), [constant(v) for v in node.inputs if v is not whole]
-        require(all(array is not None for array in arrays), "its step slices at places that vary")
+        require(
+            all(array is not None for array in arrays),
+            "the loop's body has a slice whose bounds are not constant",
+        )
         if node.op == "StridedSlice":
             # Each number says where it is, in a batch so large that any cut of it shows.
             places = np.broadcast_to(np.arange(x.width), (1 << 31, x.width))
             try:
                 part = folding.EVALUATORS[node.op](node, places, *arrays)
             except (ValueError, IndexError):
-                refuse("unsupported", "its step has a slice that is not valid")
+                refuse("unsupported", "the loop's body has a slice that is out of range")
             by_one = bool((arrays[2] == 1).all()) and part.ndim == 2 and len(part) == 1 << 31  # type: ignore[union-attr]
-            require(by_one and part.size, "its step slices something other than columns")
+            require(by_one and part.size, "the loop's body slices an axis other than the last")
             return self._do("Columns", x, int(part[0, 0]), part.shape[1], width=part.shape[1])
-        require(arrays[-1] in (1, -1), "its step splits the batch")
+        require(arrays[-1] in (1, -1), "the loop's body splits the batch axis")
         count = len(node.outputs)
         widths = [x.width // count] * count if node.op == "Split" else arrays[0].tolist()  # type: ignore[union-attr]
         widths = [x.width - sum(widths) - 1 if width == -1 else width for width in widths]
-        require(sum(widths) == x.width, "its step has a split that is not valid")
+        require(sum(widths) == x.width, "the loop's body has a split whose sizes do not add up")
         return self._do(
             "Columns", x, sum(widths[: value.index]), widths[value.index], width=widths[value.index]
         )
@@ -347,11 +358,15 @@ class Cell:
         if mask not in self._terms:
             sequence = self._sequence(mask)
             require(
-                sequence and sequence.width == 1, "its step chooses by something other than a mask"
+                sequence and sequence.width == 1,
+                "the loop's body has a tf.where whose condition is not a sequence mask",
             )
             self._terms[mask] = self._add("sequence", self.sequences, sequence, 1)
         terms = [self._option(*pair) for pair in (options, options[::-1])]
-        require(columns in (1, max(term.width for term in terms)), "a mask widens what it chooses")
+        require(
+            columns in (1, max(term.width for term in terms)),
+            "a sequence mask is wider than the values that it selects",
+        )
         return self._do("Select", self._terms[mask], *terms)
 
     def _option(self, value: Value, other: Value) -> Term:

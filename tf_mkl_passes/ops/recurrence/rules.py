@@ -1,7 +1,5 @@
 """Makes one kernel of a recurrent layer's whole loop."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -11,6 +9,8 @@ from ...graph import folding, shapes, sizes, symbols
 from ...graph.ir import Node, Value
 from ...graph.symbols import Number
 from ...rewriting import loop_forms
+from ...rewriting.builder import Builder
+from ...rewriting.engine import Replacement
 from ...rewriting.loop_forms import Loop, Variable, unwrapped
 from ...rewriting.refusals import Refused, refuse, require
 from ...targets.gates import reason_to_stay_stock
@@ -53,10 +53,10 @@ def _written(loop: Loop, cell: Cell, items: Variable, steps: Number) -> tuple[Te
     last_only = length == 1 and is_number(index, 0)
     require(
         last_only or (length == steps and cell.is_counter(index)),
-        "it does not write each step once",
+        "the loop does not write one output for each time step",
     )
     term = cell.term(write.inputs[2])
-    require(term.has_rows, "it records a value that has no row for each example")
+    require(term.has_rows, "the loop outputs a value that has no batch axis")
     return term, Order(last_only=bool(last_only))
 
 
@@ -112,39 +112,41 @@ def _fuse(run: Run, loop: Loop) -> None:
     pairs = zip(following, cell.states, strict=True)
     require(
         all(term.width == state.first.channels and term.has_rows for term, state in pairs),
-        "a state changes its width or loses its rows",
+        "a loop variable changes its shape between time steps",
     )
     require(any(sequence.steps == steps for sequence in cell.sequences), _UNCOUNTED)
     allowed = AllowList(run.target.config)
     is_allowed = "MatMul" in allowed and not any(op in allowed.removed for op in cell.ops)
-    require(is_allowed, "an op of its step is not on the allow-list", "not-allowed")
+    require(is_allowed, "an op in the loop's body is not on the allow-list", "not-allowed")
     lasts = {state.last: i for i, state in enumerate(cell.states) if state.last}
-    loop_forms.check(run.graph, loop, after, [*lasts, *outputs])
-
     # The kernel takes the number of steps from the first sequence.
     ranked = sorted(range(len(cell.sequences)), key=lambda i: cell.sequences[i].steps != steps)
-    b = run.engine.builder(loop.anchor)
-    spec = Recurrence(
-        sequences=[cell.sequences[i].build(b) for i in ranked],
-        orders=[cell.sequences[i].order for i in ranked],
-        states=[cell.first(state, b) for state in cell.states],
-        vectors=[build(b) for build in cell.vectors],
-        weights=[build(b) for build in cell.weights],
-        names=[
-            *(("sequence", i) for i in ranked),
-            *(("state", i) for i in range(len(cell.states))),
-            *(("vector", i) for i in range(len(cell.vectors))),
-        ],
-        steps=cell.steps,
-        next_states=[term.name for term in following],
-        outputs=[(term.name, order) for term, order in outputs.values()],
-        needs_steps=needs_steps,
-    )
-    results = lowering.recurrence(b, spec).outputs
-    values = {last: results[i] for last, i in lasts.items()}
-    values |= zip(outputs, results[len(cell.states) :], strict=True)
-    _describe(spec, results, steps, [*following, *(term for term, _ in outputs.values())])
-    loop_forms.replace(run.graph, loop, after, values, b, _RULE)
+
+    def build(b: Builder) -> Replacement:
+        spec = Recurrence(
+            sequences=[cell.sequences[i].build(b) for i in ranked],
+            orders=[cell.sequences[i].order for i in ranked],
+            states=[cell.first(state, b) for state in cell.states],
+            vectors=[vector(b) for vector in cell.vectors],
+            weights=[matrix(b) for matrix in cell.weights],
+            names=[
+                *(("sequence", i) for i in ranked),
+                *(("state", i) for i in range(len(cell.states))),
+                *(("vector", i) for i in range(len(cell.vectors))),
+            ],
+            steps=cell.steps,
+            next_states=[term.name for term in following],
+            outputs=[(term.name, order) for term, order in outputs.values()],
+            needs_steps=needs_steps,
+        )
+        kernel = lowering.recurrence(b, spec)
+        values = {last: kernel.outputs[i] for last, i in lasts.items()}
+        values |= zip(outputs, kernel.outputs[len(cell.states) :], strict=True)
+        _describe(spec, kernel.outputs, steps, [*following, *(t for t, _ in outputs.values())])
+        return Replacement(kernel, values)
+
+    loop_forms.replace(run.engine, _RULE, loop, after, build)
+    del run.engine.fired[_RULE]  # the report lists it as a rewrite, and not as a simplification
 
 
 def _describe(

@@ -1,7 +1,5 @@
 """Resizing and upsampling images."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ..family import Example, Family, Stage, sweep

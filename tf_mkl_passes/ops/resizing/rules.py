@@ -1,7 +1,5 @@
 """Resizing images, by an op for that or by repeating their pixels."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...base.config import AllowList

@@ -1,7 +1,5 @@
 """An optimizer's writes to variables."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """The op library's kernels for an optimizer's step."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """An optimizer's step: each write in one pass, and no sparse gradient spread out."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...graph.ir import Node, Value

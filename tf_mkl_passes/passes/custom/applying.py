@@ -1,7 +1,5 @@
 """Applies users' rules until none matches."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from ...analysis import exactness

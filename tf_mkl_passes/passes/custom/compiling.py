@@ -4,8 +4,6 @@ TensorFlow code traces to other ops and constants for other shapes. So samples o
 outlines that find the candidates, and each is matched again by a trace for its own inputs.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

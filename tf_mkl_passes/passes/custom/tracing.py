@@ -1,7 +1,5 @@
 """Turns one side of a user's rule into a small graph, and that graph into a pattern."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Adds the metadata edges between layout-dependent ops, and conversions where layouts meet."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tensorflow as tf

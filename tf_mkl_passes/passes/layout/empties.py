@@ -5,8 +5,6 @@ to its true size. On any other input both ops pass the tensor on without a copy.
 control flow, no second copy of the weights, and no stock op that TensorFlow could rewrite in turn.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -3,8 +3,6 @@
 A node with no inputs runs in the root frame, and a node may not mix inputs from two frames.
 """
 
-from __future__ import annotations
-
 from ...graph.ir import Node
 from ...ops.family import Run
 

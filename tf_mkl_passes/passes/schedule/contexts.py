@@ -4,8 +4,6 @@ A program runs all of its steps or none. So its steps must be on one device and 
 loop, must not wait for different blocking ops, and must not make a caller feed or run any more.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

@@ -1,7 +1,5 @@
 """Makes one program of each run of steps, and one read of the variables that programs take."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Makes one op of a loop whose condition and body consist of steps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -11,6 +9,8 @@ from ...graph import shapes
 from ...graph.ir import Graph, Node, Value
 from ...ops.family import Run
 from ...rewriting import loop_forms
+from ...rewriting.builder import Builder
+from ...rewriting.engine import Replacement
 from ...rewriting.loop_forms import Loop
 from ...rewriting.refusals import Decline, Refused, require
 from ...targets import programs
@@ -51,23 +51,23 @@ def _enclose(run: Run, loop: Loop) -> None:
         all(v.first.dtype not in (None, tf.resource, tf.variant) for v in carried),
         "it carries a list or a variable",
     )
-    loop_forms.check(run.graph, loop, (), [v.last for v in loop.variables if v.last])
-
-    b = run.engine.builder(loop.anchor)
     used = [variable for variable in kept if not inside.read.isdisjoint(variable.seen)]
-    inputs = [(variable.first, variable.seen) for variable in [*carried, *used]]
-    for node in inside.hoisted:
-        outside = [loop.outside(value) or value for value in node.inputs]
-        made = b.constant(node.array) if node.op == "Const" else b.like(node, outside, None)
-        for old, new in zip(node.outputs, made.node.outputs, strict=True):
-            new.shape = old.shape
-            inputs.append((new, [old]))
-    kernel = programs.loop(b, inputs, *parts)
-    values = {v.last: new for v, new in zip(carried, kernel.outputs, strict=True) if v.last}
-    values |= {variable.last: variable.first for variable in kept if variable.last}
-    loop_forms.replace(run.graph, loop, (), values, b, "loop")
-    steps = tuple(node.name for part in parts for node in part.steps)
-    run.report.programs.append(Program(kernel.name, steps, run.graph.name))
+
+    def build(b: Builder) -> Replacement:
+        inputs = [(variable.first, variable.seen) for variable in [*carried, *used]]
+        for node in inside.hoisted:
+            outside = [loop.outside(value) or value for value in node.inputs]
+            made = b.constant(node.array) if node.op == "Const" else b.like(node, outside, None)
+            for old, new in zip(node.outputs, made.node.outputs, strict=True):
+                new.shape = old.shape
+                inputs.append((new, [old]))
+        kernel = programs.loop(b, inputs, *parts)
+        values = {v.last: new for v, new in zip(carried, kernel.outputs, strict=True) if v.last}
+        return Replacement(kernel, values | {v.last: v.first for v in kept if v.last})
+
+    if kernel := loop_forms.replace(run.engine, "loop", loop, (), build):
+        steps = tuple(node.name for part in parts for node in part.steps)
+        run.report.programs.append(Program(kernel.name, steps, run.graph.name))
 
 
 class _Inside:

@@ -4,8 +4,6 @@ Such constants move into a function of their own, which each user calls. TensorF
 call as it prepares a signature to run, so it costs nothing then.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Decides which nodes a program can hold."""
 
-from __future__ import annotations
-
 import math
 
 import tensorflow as tf

@@ -1,7 +1,5 @@
 """Takes stored programs apart again, so that the other phases see single nodes."""
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...base.errors import Error

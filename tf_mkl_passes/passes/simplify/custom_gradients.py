@@ -4,8 +4,6 @@ They hide patterns, so they go, and the engine marks the nodes that read them. O
 gradient. A marked node that stays stock gets none either, so differentiating it raises LookupError.
 """
 
-from __future__ import annotations
-
 from ...graph import ops
 from ...graph.ir import Node
 from ...ops import KERNEL_OPS

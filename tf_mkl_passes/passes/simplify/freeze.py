@@ -1,7 +1,5 @@
 """Replaces reads of variables that nothing writes by constants, in called functions too."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -168,7 +166,7 @@ class _Flow:
 
     def _shared(self, *variables: Variable) -> None:
         self.live |= dict.fromkeys(
-            variables, "a function that reads it also reads others in its place"
+            variables, "it is passed to a function that other calls give another variable"
         )
 
     def _of(self, call: Node) -> list[Graph]:

@@ -3,8 +3,6 @@
 Fusing what comes before such a maximum can expose it to that, so it is spelled another way.
 """
 
-from __future__ import annotations
-
 import tensorflow as tf
 
 from ...graph.ir import Node, Value

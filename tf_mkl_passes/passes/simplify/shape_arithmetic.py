@@ -4,8 +4,6 @@ Libraries ask inner values for their shapes, to build masks, to reshape and to c
 Each such reader would keep a value from being fused away, and costs a few ops on every call.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 

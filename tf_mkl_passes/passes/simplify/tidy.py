@@ -1,7 +1,5 @@
 """Folds constants and drops nodes that do nothing."""
 
-from __future__ import annotations
-
 import functools
 from collections import Counter
 
