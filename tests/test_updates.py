@@ -212,3 +212,27 @@ def test_the_search_for_zeros_and_nans():
 
     assert stepped(search(0.0), tf.constant(x))[1]["_MklHasZeroOrNan"] == 1
     assert not stepped(search(1.0), tf.constant(x))[1]["_MklHasZeroOrNan"]
+
+
+@pytest.mark.variables
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_scatter_leaves_whole_reads_free_unless_the_table_is_gathered_from(is_gathered):
+    def make(decorate):
+        table, w = tf.Variable(np.ones((50, 4), "f")), tf.Variable(np.eye(4, dtype="f"))
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                loss = tf.sin(x @ w)
+            table.scatter_add(tf.IndexedSlices(tape.gradient(loss, x), tf.constant([1, 7])))
+            return table.read_value(), tf.gather(table, [7]) if is_gathered else x
+
+        return table, decorate(step)
+
+    (_, stock), (table, ours), x = make(tf.function), make(mkl.function), tf.constant(data(2, 4))
+    # A result that is still held must not see the later writes.
+    assert_same([stock(x) for _ in range(3)], [ours(x) for _ in range(3)])
+    (scatter,) = [n for n in ours.explain(x).graph_def.node if n.op == "_MklScatter"]
+    assert scatter.attr["is_read_whole"].b != is_gathered
+    first, second = (np.asarray(memoryview(table.value())) for _ in range(2))
+    assert np.shares_memory(first, second) != is_gathered

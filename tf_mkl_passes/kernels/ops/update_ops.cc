@@ -121,14 +121,18 @@ class UpdateOp : public Kernel {
 };
 
 // ResourceScatterAdd or ResourceScatterSub, with the table's rows fetched ahead of their turn.
+// With `is_read_whole`, it leaves the variable out of TensorFlow's mode for sparse access, in which
+// each whole read makes a copy.
 class ScatterOp : public Kernel {
  public:
-  explicit ScatterOp(const Attributes& a) : sign_(a.Bool("subtracts") ? -1 : 1) {}
+  explicit ScatterOp(const Attributes& a)
+      : sign_(a.Bool("subtracts") ? -1 : 1),
+        access_(a.Bool("is_read_whole") ? Call::kWrite : Call::kRows) {}
 
   void Compute(const Call& call) const override {
     const Tensor given = call.Input(1), rows = call.Input(2);
     const Dims ids = Integers(given.As({given.size()}));
-    call.WithVariables({0}, Call::kRows, [&](const Call::Buffers& buffers) {
+    call.WithVariables({0}, access_, [&](const Call::Buffers& buffers) {
       const Tensor& table = buffers[0];
       const Dims& dims = table.dims();
       MKL_REQUIRE(table.type() == TF_FLOAT && !dims.empty(), "A table must have rows of float32");
@@ -166,6 +170,7 @@ class ScatterOp : public Kernel {
   }
 
   const float sign_;
+  const Call::Access access_;
 };
 
 // Whether each row of a matrix has a zero or a NaN.
@@ -197,7 +202,7 @@ const OnLoad registration([] {
   Register<ScatterOp>({"_MklScatter",
                        {"variable: resource", "ids: Tids", "rows: T"},
                        {},
-                       {"Tids: {int32, int64}", "subtracts: bool"}});
+                       {"Tids: {int32, int64}", "subtracts: bool", "is_read_whole: bool = false"}});
   Register<HasNoInverseOp>({"_MklHasZeroOrNan", {"x: T"}, {"found: bool"}, {}});
 });
 

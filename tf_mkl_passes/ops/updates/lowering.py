@@ -22,9 +22,11 @@ def has_zero_or_nan(b: Builder, x: Value) -> Value:
     return b.op(ZERO_OR_NAN, [x])
 
 
-def scatter(b: Builder, handle: Value, ids: Value, rows: Value, subtracts: bool) -> Node:
-    attrs = ops.encode(SCATTER, T=tf.float32, Tids=ids.dtype, subtracts=subtracts)
-    return blocked.after_checking(b, b.node(SCATTER, [handle, ids, rows], attrs))
+def scatter(b: Builder, inputs: Sequence[Value], subtracts: bool, is_read_whole: bool) -> Node:
+    """The inputs are a handle, ids and rows."""
+    attrs = ops.encode(SCATTER, T=tf.float32, Tids=inputs[1].dtype, subtracts=subtracts)
+    attrs |= ops.encode(SCATTER, is_read_whole=True) if is_read_whole else {}
+    return blocked.after_checking(b, b.node(SCATTER, inputs, attrs))
 
 
 def update(

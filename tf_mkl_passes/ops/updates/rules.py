@@ -94,10 +94,13 @@ def _fuse_update(run: Run, write: Node) -> None:
 
 
 def _fuse_scatter(run: Run, write: Node) -> None:
-    handle, ids, rows = write.inputs
+    handle, _, rows = write.inputs
+    # Adagrad scatters into its accumulator and then reads all of it, and nothing gathers from it.
+    others = {node.op for node, _ in handle.uses if node is not write}
+    is_read_whole = others == {"ReadVariableOp"}
 
     def build(b: Builder) -> Replacement:
-        return Replacement(lowering.scatter(b, handle, ids, rows, _SUBTRACTS[write.op]))
+        return Replacement(lowering.scatter(b, write.inputs, _SUBTRACTS[write.op], is_read_whole))
 
     if rows.dtype == tf.float32 and rows.rank:
         run.engine.replace("update", [write], build)
