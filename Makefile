@@ -21,7 +21,7 @@ $(VENV)/.build-tools: pyproject.toml
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.build-tools $(SOURCES)
-	$(BIN)/pip install -q --no-build-isolation -e ".[dev]"
+	$(BIN)/pip install -q --no-build-isolation -e ".[dev,serve]"
 	touch $@
 
 # Without its extra, the demo says so and takes random weights.
@@ -56,6 +56,7 @@ bench: setup
 	$(BIN)/pip install -q openvino onnxruntime tf2onnx ai-edge-litert transformers==4.49.0 tf-keras nncf scikit-image
 	$(BIN)/pip uninstall -qy openvino-telemetry
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/serving.py
 
 docs: setup
 	$(BIN)/python docs/make_ops.py > docs/ops.md

@@ -123,6 +123,8 @@ def compile_libraries(output: Path, hook: Path, scratch: Path) -> None:
     files = [f for f in sources(*LIBRARY_LAYERS) if f not in (IMPORTS, LOADING)]
     objects = compile_objects([*files, LOADING], ["float"], includes, scratch)
     link([*includes, *sources("hook")], hook, "{ global: TF_*; tf_mkl_*; local: *; };", scratch)
+    preload, exports = output.with_name("libtf_mkl_preload.so"), "global: __libc_start_main;"
+    link([*includes, *sources("preload")], preload, f"{{ {exports} local: *; }};", scratch)
     carry_onednn(output.parent, scratch)
     called = [name for name in symbols("-u", *objects) if name.startswith(("TF_", "dnnl_"))]
     imports = "-DMKL_IMPORTS=" + " ".join(f"MKL_IMPORT({name})" for name in called)

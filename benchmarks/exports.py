@@ -44,8 +44,8 @@ class Exports:
             content = tf.lite.TFLiteConverter.from_concrete_functions([traced]).convert()
             (self._folder / f"{example[0].shape}.tflite").write_bytes(content)
 
-    def saved_models(self) -> None:
-        """A signature takes only tensors, so sparse ones come in their parts."""
+    def stock_model(self, path: Path) -> Any:
+        """A signature takes only tensors, so sparse ones come in parts. Returns its tracer."""
         nested, module = self._workload.signature, tf.Module()
         specs = enumerate(tf.nest.flatten(nested, expand_composites=True))
         trace = tf.function(
@@ -55,7 +55,11 @@ class Exports:
         parts = tf.nest.flatten(self._workload.weights)
         module.weights = [p if tf.is_tensor(p) else [w.value for w in p.weights] for p in parts]
         serve = trace(lambda *x: self._workload.call(*tf.nest.pack_sequence_as(nested, x, True)))
-        tf.saved_model.save(module, stock := self._folder / "stock", serve)
+        tf.saved_model.save(module, path, serve)
+        return trace
+
+    def saved_models(self) -> None:
+        trace = self.stock_model(stock := self._folder / "stock")
         tf.saved_model.save(tf.Module(), self._folder / "empty", trace(lambda *x: x[0]))
         command = ["rewrite", stock, "-o", self._folder / "rewritten", "--freeze"]
         subprocess.run([sys.executable, "-m", "tf_mkl_passes", *command], check=True, timeout=300)

@@ -3,6 +3,7 @@
  *   serve LIBRARY MODEL INPUT OUTPUT SIZE... < input.f32 > output.f32
  *
  * LIBRARY is what `tf-mkl-passes library-path` prints, or the same file in a copy of its folder.
+ * With - in its place, the program never calls TF_LoadLibrary, like tensorflow_model_server.
  * INPUT and OUTPUT name float32 tensors, as `tf-mkl-passes doctor MODEL` lists them, and the SIZEs
  * are the input's shape. docs/serving.md shows how to build it.
  */
@@ -53,7 +54,7 @@ int main(int count, char** arguments) {
   TF_Status* status = TF_NewStatus();
 
   /* The one call that a stock model does without. It comes before the model is loaded. */
-  TF_Library* library = TF_LoadLibrary(arguments[1], status);
+  TF_Library* library = strcmp(arguments[1], "-") ? TF_LoadLibrary(arguments[1], status) : NULL;
   Check(arguments[1], status);
 
   TF_Graph* graph = TF_NewGraph();
@@ -77,7 +78,7 @@ int main(int count, char** arguments) {
   TF_DeleteSession(session, status);
   TF_DeleteSessionOptions(options);
   TF_DeleteGraph(graph);
-  TF_DeleteLibraryHandle(library);
+  if (library) TF_DeleteLibraryHandle(library);
   TF_DeleteStatus(status);
   return 0;
 }

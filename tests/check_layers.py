@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 KERNELS = Path(__file__).parents[1] / "tf_mkl_passes" / "kernels"
-LAYERS = ["runtime", "simd", "compute", "onednn", "tf_private", "ops", "program", "hook"]
+LAYERS = ["runtime", "simd", "compute", "onednn", "tf_private", "ops", "program", "hook", "preload"]
 TENSORFLOW = re.compile(r"(tensorflow|tsl|xla)/")
 ONEDNN = re.compile(r"oneapi/|dnnl|onednn/engine\.h")
 

@@ -16,8 +16,7 @@ from tf_mkl_passes.kernels import loader
 from tf_mkl_passes.models.needs import NOTE_ATTRIBUTE, NOTE_FILE
 
 blocked = pytest.mark.blocked
-# Any library that registers nothing.
-NO_OPS = "libm.so.6"
+NO_OPS = "-"  # the program then never calls TF_LoadLibrary
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +49,46 @@ def test_only_a_native_model_does_without_the_library(stored, server):
     stored.check(server, NO_OPS, "native")
     done = stored.request(server, NO_OPS, "float32")
     assert done.returncode == 1 and b"Op type not registered '_Mkl" in done.stderr
+
+
+@blocked
+@pytest.mark.parametrize("form", ["float32", "int8"])
+def test_a_program_that_loads_no_library_gets_it_by_ld_preload(form, stored, server):
+    preload = cli("library-path", "--preload").strip()
+    # A container's entry point is often a shell, which has no TensorFlow.
+    shell = ["/bin/sh", "-c", 'exec "$@"', "sh", *server]
+    stored.check(shell, NO_OPS, form, LD_PRELOAD=preload)
+
+
+@blocked
+def test_a_failure_to_preload_stops_the_program(stored, server, tmp_path):
+    alone = shutil.copy(cli("library-path", "--preload").strip(), tmp_path)
+    done = stored.request(server, NO_OPS, "native", LD_PRELOAD=alone)
+    assert done.returncode == 1 and b"cannot preload" in done.stderr and not done.stdout
+
+
+@blocked
+@pytest.mark.variables
+def test_doctor_says_what_the_stock_server_may_lack(stored, tmp_path):
+    def finding(model):
+        return next(x for x in cli("doctor", model).splitlines() if "model_server" in x)
+
+    assert finding(stored.folder / "model").endswith("should load it as it is")
+    assert finding(stored.folder / "float32").endswith("in LD_PRELOAD")
+    assert "only if it has TensorFlow's own oneDNN" in finding(stored.folder / "native")
+    root = tf.Module()
+    root.table = tf.Variable(data(50, 4))
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string)])
+    def embed(words):
+        return tf.gather(root.table, tf.strings.to_hash_bucket_fast(words, 50))
+
+    tf.saved_model.save(root, tmp_path / "model", embed)
+    cli("rewrite", tmp_path / "model", "-o", tmp_path / "live")
+    cli("rewrite", tmp_path / "model", "-o", tmp_path / "frozen", "--freeze")
+    assert "functions for variables" in finding(tmp_path / "live")
+    assert "FarmHash" in finding(tmp_path / "frozen")
+    assert "for variables" not in finding(tmp_path / "frozen")
 
 
 @blocked

@@ -39,10 +39,19 @@ class Snippet:
     def kind(self):
         if self.language == "python":
             return "download" if "from_pretrained" in self.text else "python"
-        return {"sh": "shell", "yaml": "shell", "toml": "config", "": "output"}[self.language]
+        # A console block starts a server, which never ends, so only its options are checked.
+        return {
+            "console": "server",
+            "sh": "shell",
+            "yaml": "shell",
+            "toml": "config",
+            "": "output",
+        }[self.language]
 
     @property
     def commands(self):
+        if self.language == "console":
+            return re.sub(r"(?m)^\$ ", "", self.text)
         steps = re.findall(r"- run: (.*)", self.text)
         return "\n".join(steps) if self.language == "yaml" else self.text
 
@@ -57,8 +66,8 @@ def snippets():
             yield Snippet(f"{page.name}:{line}", block[2], textwrap.dedent(block[3]))
 
 
-def each(kind, having=""):
-    found = [s for s in snippets() if s.kind == kind and having in s.text]
+def each(kinds, having=""):
+    found = [s for s in snippets() if s.kind in kinds.split() and having in s.text]
     assert found
     return pytest.mark.parametrize("snippet", found, ids=lambda snippet: snippet.place)
 
@@ -109,7 +118,7 @@ def test_config(snippet, tmp_path):
     assert mkl.Config.load(path) != mkl.Config()
 
 
-@each("shell", having="tf-mkl-passes")
+@each("shell server", having="tf-mkl-passes")
 def test_the_options_of_a_command_exist(snippet):
     for line in re.findall(r"^tf-mkl-passes (.*)", snippet.commands.replace("\\\n", ""), re.M):
         name, *arguments = shlex.split(line, comments=True)

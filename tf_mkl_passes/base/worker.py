@@ -61,12 +61,16 @@ class Worker:
             raise Raised(result)
         return result
 
+    def kill(self) -> None:
+        """Makes a call that another thread is waiting for raise `Died`."""
+        self._process.kill()
+        self._process.wait()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._process.kill()
-        self._process.wait()
+        self.kill()
         self._connection.close()
         self._log.close()
 

@@ -22,6 +22,7 @@ from .explain import explain
 from .library_path import library_path
 from .rewrite import rewrite
 from .run import run
+from .serve import serve
 
 BAD_INPUT = 2
 
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[rewrite, compare, explain, analyze, bench, run, demo, doctor, library_path],
+    commands=[rewrite, compare, explain, analyze, bench, run, serve, demo, doctor, library_path],
 )
 @click.version_option(package_name="tf-mkl-passes")
 @click.pass_context

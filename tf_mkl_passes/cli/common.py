@@ -37,15 +37,19 @@ def target_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def rewriting_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    options: list[Callable[..., Any]] = [
-        target_options,
-        click.option(
-            "--outputs",
-            metavar="a:0,b:0",
-            callback=_names,
-            help="Tensors to keep. By default, the signatures' or those that nothing reads.",
-        ),
-        click.option("--freeze", is_flag=True, help="Turn variables into constants."),
+    outputs = click.option(
+        "--outputs",
+        metavar="a:0,b:0",
+        callback=_names,
+        help="Tensors to keep. By default, the signatures' or those that nothing reads.",
+    )
+    freeze = click.option("--freeze", is_flag=True, help="Turn variables into constants.")
+    return target_options(outputs(freeze(tuning_options(command))))
+
+
+def tuning_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """The options for the user's own rules, and for calibration."""
+    options = [
         click.option(
             "--rules",
             "rules_path",

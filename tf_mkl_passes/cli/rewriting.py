@@ -30,7 +30,7 @@ def choose_target(options: Mapping[str, Any], *, is_gated: bool = False) -> Targ
 
 
 def rewritten(
-    model: Model, target: Target, options: Mapping[str, Any], single_nodes: bool = False
+    model: Model, target: Target, options: Mapping[str, Any], **how: bool
 ) -> tuple[Model, Report]:
     from ..frontends import offline
     from ..verify import sample_files
@@ -39,4 +39,4 @@ def rewritten(
     if path := options["calibration_path"]:
         cases = sample_files.cases(path, model, outputs, options.get("signature"))
         target = offline.calibrate(model, target, outputs, freeze, cases)
-    return offline.rewrite_model(model, target, outputs, freeze, single_nodes=single_nodes)
+    return offline.rewrite_model(model, target, outputs, freeze, **how)

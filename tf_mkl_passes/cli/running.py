@@ -63,7 +63,7 @@ def model_pair(
         report, opener = None, common.open_whole if rewritten_path else model_files.open_model
         if rewritten_path is None:
             rewritten_path = os.path.join(folder, "rewritten")
-            made, report = rewriting.rewritten(original, target, options, single_nodes)
+            made, report = rewriting.rewritten(original, target, options, single_nodes=single_nodes)
             common.warn_of_live_variables(report)
             saving.save_model(made, rewritten_path)
         with opener(rewritten_path) as rewritten:

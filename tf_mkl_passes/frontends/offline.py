@@ -44,10 +44,12 @@ def rewrite_model(
     freeze: bool = False,
     *,
     single_nodes: bool = False,
+    hollow: bool = False,
 ) -> tuple[Model, Report]:
     """Returns a rewritten copy of the model, and the report.
 
     With `single_nodes`, the kernels are not grouped into programs, so that each can be timed.
+    With `hollow`, frozen variables lose their values, as they always do in int8.
     """
     if model.kind == "GraphDef":
         if freeze and any(node.op in VARIABLES for node in model.proto.node):
@@ -81,7 +83,12 @@ def rewrite_model(
     # Float32 values that nothing reads would be four fifths of an int8 model.
     is_rounded = freeze and any(layer.precision == "int8" for layer in report.layers)
     is_whole = not any(refusal.rule == "freeze" for refusal in report.refusals)
-    if is_rounded and is_whole and model.kind == "SavedModel" and model.checkpoint:
+    if (
+        (is_rounded or (freeze and hollow))
+        and is_whole
+        and model.kind == "SavedModel"
+        and model.checkpoint
+    ):
         return _hollow(rewritten), report
     return rewritten, report
 

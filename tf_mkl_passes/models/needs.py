@@ -2,8 +2,11 @@
 
 import textwrap
 
+import tensorflow as tf
+
 from ..graph import ops
 from ..ops import LIBRARY_OPS, NATIVE_OPS
+from ..ops.lookups.lowering import hashes_ids
 from .model_files import Model
 
 # TensorFlow ignores that folder of a SavedModel, and an attribute that starts with an underscore.
@@ -34,6 +37,19 @@ def needs(model: Model) -> str:
     if any(node.op in NATIVE_OPS for node in model.nodes()):
         return "only TensorFlow, in a build with oneDNN"
     return "only TensorFlow"
+
+
+def beyond_the_c_api(model: Model) -> list[str]:
+    """What the model needs that a program which links TensorFlow in, statically, may not export."""
+    ours = [node for node in model.nodes() if node.op in LIBRARY_OPS and ops.definition(node.op)]
+    needed = {
+        "the C API's experimental functions for variables (rewrite with --freeze)": any(
+            tf.resource in ops.input_types(node.op, node.attr, node.name) for node in ours
+        ),
+        "TensorFlow's FarmHash, for hashed ids": any(map(hashes_ids, ours)),
+        "TensorFlow's own oneDNN kernels": any(node.op in NATIVE_OPS for node in model.nodes()),
+    }
+    return [what for what, is_needed in needed.items() if is_needed]
 
 
 def note(model: Model) -> str | None:

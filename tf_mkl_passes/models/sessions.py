@@ -30,11 +30,25 @@ def load(
 
     Without `initialize`, variables are restored but tables and assets are not set up.
     """
+    config = v1.ConfigProto()
+    config.graph_options.rewrite_options.disable_meta_optimizer = not grappler
+    with open_session(model, meta_graph, config, initialize, checkpoint) as session:
+        yield session
+
+
+def open_session(
+    model: Model,
+    meta_graph: int,
+    config: Any,
+    initialize: bool = True,
+    checkpoint: str | None = None,
+) -> Any:
+    """Returns a session that the caller has to close."""
     if problem := io_extra.missing_op(model.graph_defs):
         raise Error(f"cannot run {model.path}: {problem}")
-    config = v1.ConfigProto(allow_soft_placement=True)
-    config.graph_options.rewrite_options.disable_meta_optimizer = not grappler
-    with tf.Graph().as_default(), v1.Session(config=config) as session:
+    config.allow_soft_placement = True
+    with tf.Graph().as_default():
+        session = v1.Session(config=config)
         try:
             if model.kind == "GraphDef":
                 tf.import_graph_def(model.proto, name="")
@@ -50,8 +64,9 @@ def load(
             if model.kind == "SavedModel" and model.checkpoint:
                 _restore_the_rest(session, model.meta_graphs[meta_graph], model.checkpoint)
         except (ValueError, KeyError, RuntimeError, tf.errors.OpError) as error:
+            session.close()
             raise Error(f"TensorFlow cannot load {model.path}: {first_line(error)}") from None
-        yield session
+    return session
 
 
 def read_variables(session: Any, names: Iterable[str]) -> dict[str, np.ndarray]:

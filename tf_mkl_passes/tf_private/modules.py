@@ -12,6 +12,7 @@ try:
     from tensorflow.core.framework import tensor_pb2
     from tensorflow.core.function.polymorphism import function_cache
     from tensorflow.core.protobuf import (
+        config_pb2,
         fingerprint_pb2,
         saved_model_pb2,
         trackable_object_graph_pb2,
@@ -42,6 +43,7 @@ __all__ = [
     "atomic_function",
     "cancellation",
     "concrete_function",
+    "config_pb2",
     "context",
     "control_flow_util",
     "eager_function_run",

@@ -15,6 +15,7 @@ from .modules import (
     EAGER_EXTENSION,
     atomic_function,
     cancellation,
+    config_pb2,
     context,
     default_graph,
     execute,
@@ -39,6 +40,18 @@ def run_function(name: str, outputs: int, inputs: Sequence[Any], executor: str =
     executor = options.executor_type or executor
     attrs = ("executor_type", executor, "config_proto", options.config_proto_serialized)
     return execute.quick_execute(name, outputs, inputs, attrs, runtime)
+
+
+def session_callable(
+    session: Any, feeds: Sequence[str], fetches: Sequence[str], inline: bool
+) -> Any:
+    """Returns a function from arrays to arrays that skips all of `Session.run`'s Python.
+
+    With `inline`, the ops run on the caller's thread.
+    """
+    options = config_pb2.CallableOptions(feed=feeds, fetch=fetches)
+    options.run_options.inter_op_thread_pool = -1 if inline else 0
+    return session._make_callable_from_options(options)
 
 
 def run_op(op: str, outputs: int, inputs: Sequence[Any], attrs: tuple[Any, ...]) -> list[Any]:

@@ -62,6 +62,10 @@ def findings_on(model: Model) -> Iterator[tuple[str, str]]:
         yield "Here", f"it cannot load: nothing registers {', '.join(missing)}{hint}"
     else:
         yield "Here", "each of its ops is registered"
+    how = "with `library-path --preload` in LD_PRELOAD" if used else "as it is"
+    if lacking := needs.beyond_the_c_api(model):
+        how += f", but only if it has {'; and '.join(lacking)}"
+    yield "tensorflow_model_server", f"should load it {how}"
     for signature in signatures(model) if model.kind == "SavedModel" else ():
         for key, wanted in signature.inputs.items():
             shape = "any shape" if wanted.shape is None else list(wanted.shape)

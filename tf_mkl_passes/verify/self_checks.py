@@ -20,7 +20,7 @@ from ..base.report import Report
 from ..frontends import decorator, grappler
 from ..ops import FAMILIES, KERNEL_OPS
 from ..ops.family import EXAMPLE_SHAPE, Example, conv
-from ..tf_private import modules
+from ..tf_private import modules, runtime
 from .assertions import assert_same_outputs
 from .difference import difference
 
@@ -164,7 +164,7 @@ def _call_stack(subject: str) -> None:
     with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
         images = tf.compat.v1.placeholder(tf.float32, x.shape)
         y = network(images)
-        actual = session.run(y, {images: x})
+        (actual,) = runtime.session_callable(session, [images.name], [y.name], True)(x)
     _require_same(expected, actual)
     _require(records.qsize() == 2, "a session's graph was not rewritten")
     converted = modules.run_grappler(graph.as_graph_def(), [y.op.name])

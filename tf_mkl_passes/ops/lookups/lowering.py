@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -96,3 +97,7 @@ def lookup(b: Builder, parts: Sequence[Part], row_axes: int, inner: Sequence[int
     result = b.op(LOOKUP, inputs, None, T=tf.float32, inner=inner, **attrs)
     b.reported.append(blocked.after_checking(b, result.node))
     return result
+
+
+def hashes_ids(node_def: Any) -> bool:
+    return node_def.op == LOOKUP and b"Hash" in node_def.attr["parts"].list.s

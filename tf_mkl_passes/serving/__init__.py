@@ -1,0 +1,1 @@
+"""The `serve` command's server, which has TensorFlow Serving's interface. Private."""
