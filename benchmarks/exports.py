@@ -51,10 +51,8 @@ class Exports:
         trace = tf.function(
             input_signature=[tf.TensorSpec(s.shape, s.dtype, f"x{i}") for i, s in specs]
         )
-        # A session restores no variable that is in Keras's wrapper.
-        parts = tf.nest.flatten(self._workload.weights)
-        module.weights = [p if tf.is_tensor(p) else [w.value for w in p.weights] for p in parts]
         serve = trace(lambda *x: self._workload.call(*tf.nest.pack_sequence_as(nested, x, True)))
+        module.weights = [*serve.get_concrete_function().variables]
         tf.saved_model.save(module, path, serve)
         return trace
 

@@ -46,7 +46,7 @@ def resnet() -> Workload:
 
     calibration, unseen = [*_crops(_PHOTOGRAPHS[0], 4)], [*_crops(_PHOTOGRAPHS[1], 8)]
     signature = [tf.TensorSpec(unseen[0][0].shape, name="x")]
-    return Workload(centred_logits, signature, unseen[:1], (), calibration, unseen)
+    return Workload(centred_logits, signature, unseen[:1], calibration, unseen)
 
 
 def _sentences() -> list[str]:
@@ -80,7 +80,7 @@ def embedder(name: str) -> Workload:
 
     keys = sorted(topics)
     calibration, unseen = sentences(keys[::2], 32), sentences(keys[1::2], 64)
-    return Workload(mean_of_tokens, signature, examples, (), calibration, unseen, True)
+    return Workload(mean_of_tokens, signature, examples, calibration, unseen, True)
 
 
 def whisper_encoder() -> Workload:

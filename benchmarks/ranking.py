@@ -79,7 +79,7 @@ def serving(name: str) -> Workload:
         tf.TensorSpec((None, FIELDS), tf.int32, "ids"),
     ]
     examples = [batch_of(1), batch_of(128)]
-    return Workload(lambda numbers, ids: model([numbers, ids]), signature, examples, model)
+    return Workload(lambda numbers, ids: model([numbers, ids]), signature, examples)
 
 
 def sparse_dcn() -> Workload:
@@ -113,7 +113,7 @@ def sparse_dcn() -> Workload:
     bags = [tf.SparseTensorSpec((None, None), tf.string)] * FIELDS
     signature: Any = [tf.TensorSpec((None, NUMBERS), name="numbers"), bags]
     examples: Any = [[batch_of(n)[0], [bag(n) for _ in range(FIELDS)]] for n in (16, 256)]
-    return Workload(call, signature, examples, [tables, dense])
+    return Workload(call, signature, examples)
 
 
 def training(optimizer: str) -> Workload:

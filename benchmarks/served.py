@@ -21,7 +21,7 @@ def _served(model: Any, *shapes: Sequence[int]) -> Workload:
     calibrate(model, noise([2, *shapes[0][1:]]))
     signature = [tf.TensorSpec(model.input_shape, name="x")]
     examples = [[noise(shape)] for shape in shapes]
-    return Workload(lambda x: model(x, training=False), signature, examples, model)
+    return Workload(lambda x: model(x, training=False), signature, examples)
 
 
 def _recurrent(*hidden: Any) -> Workload:

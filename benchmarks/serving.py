@@ -85,13 +85,14 @@ def speed(name: str, folder: Path, rounds: int) -> None:
     (base, request), work, clients = exported(name, folder), suites.build(name), CLIENTS[name]
     frozen = mkl.function(work.call, freeze=True, input_signature=work.signature)
     tensors = tf.nest.map_structure(tf.constant, work.examples[0])
-    with (
-        served(base, PORT) as (ours, _),
-        served(base, PORT + 1, "--stock") as (stock, _),
-        Worker({}, TIMEOUT) as worker,
-    ):
-        worker.create("serving:empty_server", PORT + 2)
-        stubs = {"serve": ours, "serve --stock": stock, "empty gRPC call": stub_at(PORT + 2)}
+    servers = ["serve", "serve --stock", *["serve --enable_batching"] * (clients > 1)]
+    with contextlib.ExitStack() as stack:
+        stubs = {
+            command: stack.enter_context(served(base, port, *command.split()[1:]))[0]
+            for port, command in enumerate(servers, PORT + 1)
+        }
+        stack.enter_context(Worker({}, TIMEOUT)).create("serving:empty_server", PORT)
+        stubs["empty gRPC call"] = stub_at(PORT)
         calls = {key: functools.partial(s.Predict, request, TIMEOUT) for key, s in stubs.items()}
         calls["in process"] = lambda: frozen(*tensors)
         for call in [*calls.values()] * 3:

@@ -18,7 +18,6 @@ class Workload:
     call: Callable[..., Any]
     signature: Any  # None for a Keras program, which makes its own tf.function
     examples: list[Example]
-    weights: Any = ()  # the variables and Keras models that a saved model must track
     # For lower precisions: samples to calibrate on, and others on which to measure the error.
     calibration: Sequence[Example] = ()
     unseen: Sequence[Example] = ()
@@ -32,7 +31,7 @@ def sample(name: str, batches: Sequence[int] = (1, 16)) -> Workload:
     examples = [[sample_input(model, batch)] for batch in batches]
     others = [[sample_input(model, 1, seed)] for seed in range(1, 11)]
     return Workload(
-        lambda x: model(x), signature, examples, model, others[2:], others[:2], name == "Encoder"
+        lambda x: model(x), signature, examples, others[2:], others[:2], name == "Encoder"
     )
 
 

@@ -1,6 +1,6 @@
 """The methods of TensorFlow Serving's PredictionService, on one servable."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tensorflow_serving.apis import (
 from . import tensors
 from .batching import Feeds
 from .errors import RequestError
-from .servable import Servable
+from .servable import Servable, Signature
 
 DEFAULT_SIGNATURE = "serving_default"
 _PREDICT, _CLASSIFY, _REGRESS = (
@@ -34,7 +34,7 @@ def _describe(spec: Any, servable: Servable, signature_name: str) -> None:
 
 
 def run_signature(
-    servable: Servable, signature: Any, inputs: Feeds, output_filter: Sequence[str] = ()
+    servable: Servable, signature: Signature, inputs: Feeds, output_filter: Sequence[str] = ()
 ) -> Feeds:
     """Takes and gives tensors by their names in the signature."""
     is_known = signature.method_name in (_PREDICT, _CLASSIFY, _REGRESS)
@@ -53,21 +53,21 @@ def run_signature(
             )
         if output_filter.count(alias) > 1:
             raise RequestError(f"duplicate output tensor alias: {alias}")
-    feeds = {wanted[alias].name: array for alias, array in inputs.items()}
+    feeds = {wanted[alias]: array for alias, array in inputs.items()}
     for alias in wanted.keys() - inputs.keys() if len(inputs) < len(wanted) else ():
         default = signature.defaults[alias]
-        feeds[wanted[alias].name] = tensors.to_array(alias, default, 1 << 31)
-    fetches = {alias: offered[alias].name for alias in output_filter or offered}
+        feeds[wanted[alias]] = tensors.to_array(alias, default, 1 << 31)
+    fetches = {alias: offered[alias] for alias in output_filter or offered}
     if "" in feeds or "" in fetches.values():
         raise RequestError("The signature has a sparse or ragged tensor, which has no name")
     results = servable.run(feeds, [*fetches.values()], "Predict")
     return {alias: results[name] for alias, name in fetches.items()}
 
 
-def _check_aliases(given: Mapping[str, Any], signature: Any) -> None:
+def _check_aliases(given: set[str], signature: Signature) -> None:
     wanted = signature.inputs
-    extra, missing = {*given} - {*wanted}, {*wanted} - {*given}
-    missing -= {*getattr(signature, "defaults", ())}
+    extra, missing = given - wanted.keys(), wanted.keys() - given
+    missing -= signature.defaults.keys()
     if extra and len(given) == len(wanted):
         raise RequestError(
             f"input tensor alias not found in signature: {min(extra)}. "
@@ -86,21 +86,22 @@ def predict(servable: Servable, request: Any) -> Any:
     if (signature := servable.signatures.get(name)) is None:
         text = f'Serving signature key "{name}" not found.'
         raise RequestError(text, StatusCode.FAILED_PRECONDITION)
-    _check_aliases(request.inputs, signature)
+    protos = request.inputs
+    if (aliases := {*protos}) != signature.inputs.keys():
+        _check_aliases(aliases, signature)
     inputs: Feeds = {}
     flags = servable.flags
-    for alias, proto in request.inputs.items():
-        if proto.dtype != (dtype := signature.inputs[alias].dtype):
+    for alias in aliases:
+        if (proto := protos[alias]).dtype != (dtype := signature.types[alias]):
             raise RequestError(
-                f"Expects arg[{len(inputs)}] to be {tensors.type_name(dtype)} but "
+                f"Expects arg[{sorted(aliases).index(alias)}] to be {tensors.type_name(dtype)} but "
                 f"{tensors.type_name(proto.dtype)} is provided, for input {alias}"
             )
         inputs[alias] = tensors.to_array(alias, proto, flags.max_request_bytes)
     response = predict_pb2.PredictResponse()
     _describe(response.model_spec, servable, name)
-    for alias, array in run_signature(
-        servable, signature, inputs, [*request.output_filter]
-    ).items():
+    outputs = run_signature(servable, signature, inputs, request.output_filter[:])
+    for alias, array in outputs.items():
         tensors.fill(response.outputs[alias], array, flags.enable_serialization_as_tensor_content)
     return response
 
@@ -127,16 +128,16 @@ def _tensors_of(servable: Servable, name: str, method: str) -> tuple[str, dict[s
         raise RequestError("Expected one input Tensor.")
     if "inputs" not in signature.inputs:
         raise RequestError(f"No {kind} inputs found in SignatureDef: {_listed(signature.inputs)}")
-    if (dtype := tensors.type_name(signature.inputs["inputs"].dtype)) != "string":
+    if (dtype := tensors.type_name(signature.types["inputs"])) != "string":
         raise RequestError(f"Expects arg[0] to be {dtype} but string is provided")
     keys = ("classes", "scores") if method == _CLASSIFY else ("outputs",)
-    outputs = {key: signature.outputs[key].name for key in keys if key in signature.outputs}
+    outputs = {key: signature.outputs[key] for key in keys if key in signature.outputs}
     if not outputs or len(signature.outputs) > len(keys):
         raise RequestError(
             f"Expected {kind} signature outputs to be among {_listed(keys)}. "
             f"Signature has: {_listed(signature.outputs)}"
         )
-    return signature.inputs["inputs"].name, outputs
+    return signature.inputs["inputs"], outputs
 
 
 def _fill_classes(result: Any, outputs: Feeds, count: int) -> None:
@@ -217,7 +218,8 @@ def multi_inference(servable: Servable, request: Any) -> Any:
 
 
 def signature_map(servable: Servable) -> Any:
-    return get_model_metadata_pb2.SignatureDefMap(signature_def=servable.signatures)
+    definitions = {name: each.definition for name, each in servable.signatures.items()}
+    return get_model_metadata_pb2.SignatureDefMap(signature_def=definitions)
 
 
 def metadata(servable: Servable, request: Any) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import rapidjson
 
 from .errors import RequestError
+from .servable import Signature
 from .tensors import numpy_type, type_name
 
 _MOST_AXES = 32
@@ -84,9 +85,9 @@ def _tensor(value: Any, dtype_enum: int) -> np.ndarray:
         raise RequestError(f"A JSON value is out of range for {type_name(dtype_enum)}") from None
 
 
-def inputs_of(request: Mapping[str, Any], signature: Any) -> dict[str, np.ndarray]:
+def inputs_of(request: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
     """Reads a predict request, in the row format "instances" or the columnar one "inputs"."""
-    wanted = signature.inputs
+    wanted = signature.types
     if ("instances" in request) == ("inputs" in request):
         both = "Not formatted correctly expecting only one of 'inputs' or 'instances' keys to exist"
         raise RequestError(both if "inputs" in request else "Missing 'inputs' or 'instances' key")
@@ -112,9 +113,9 @@ def inputs_of(request: Mapping[str, Any], signature: Any) -> dict[str, np.ndarra
                 f"{len(wanted)} input tensors"
             )
         given = dict.fromkeys(wanted, given)
-    if missing := wanted.keys() - given.keys() - {*getattr(signature, "defaults", ())}:
+    if missing := wanted.keys() - given.keys() - signature.defaults.keys():
         raise RequestError(f"Missing named input: {min(missing)} in '{key}' object.")
-    return {name: _tensor(given[name], wanted[name].dtype) for name in wanted if name in given}
+    return {name: _tensor(given[name], wanted[name]) for name in wanted if name in given}
 
 
 def plain(array: np.ndarray, name: str = "") -> Any:

@@ -88,8 +88,7 @@ class Loader:
             try:
                 cases = self._worker.call("generate")
                 if is_rewritten:
-                    text = "it came rewritten, so there is no original to compare it with"
-                    return Verdict("came_rewritten", text), cases, None
+                    return self._worker.call("as_it_came"), cases, None
                 self._folders.add(folder := tempfile.mkdtemp(prefix="tf-mkl-passes-"))
                 cleanup.callback(self._remove, folder)
                 verdict = self._worker.call("judge", f"{folder}/model")
@@ -101,10 +100,7 @@ class Loader:
 def _warm(servable: Servable, cases: list[warmup.Case]) -> None:
     """Optimizes each signature's graph. A program plans its buffers on its second run."""
     for signature in servable.signatures.values():
-        feeds, fetches = (
-            [x.name for x in s.values()] for s in (signature.inputs, signature.outputs)
-        )
         with contextlib.suppress(tf.errors.OpError):  # a client that calls it gets the error
-            servable.prepare(feeds, fetches)
+            servable.prepare(signature)
     for case in cases * 2:
         servable.run_alone(*case)

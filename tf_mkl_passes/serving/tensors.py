@@ -37,13 +37,14 @@ def numpy_type(enum: int) -> np.dtype:
 
 def to_array(alias: str, proto: Any, most_bytes: int) -> np.ndarray:
     """A proto may give one value for a huge shape, so its size is limited before it is read."""
-    dtype, shape = numpy_type(proto.dtype), [dim.size for dim in proto.tensor_shape.dim]
-    item_bytes = dtype.itemsize + (len(proto.string_val[-1]) if proto.string_val else 0)
-    repeated = math.prod(shape) - len(proto.string_val)
-    if repeated * item_bytes > most_bytes:
+    dtype, declared = numpy_type(proto.dtype), proto.tensor_shape
+    shape = [dim.size for dim in declared.dim[:]]
+    strings = proto.string_val if dtype.kind == "O" else ()
+    item_bytes = dtype.itemsize + (len(strings[-1]) if strings else 0)
+    if (math.prod(shape) - len(strings)) * item_bytes > most_bytes:
         raise RequestError(f"Input {alias} has shape {shape}, which is over {most_bytes} bytes")
     try:
-        if proto.tensor_shape.unknown_rank or min(shape, default=0) < 0:
+        if declared.unknown_rank or min(shape, default=0) < 0:
             raise ValueError("its shape is not known")
         if not (content := proto.tensor_content):
             return np.asarray(tf.make_ndarray(proto), dtype)

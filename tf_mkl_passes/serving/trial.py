@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,6 +41,10 @@ class Verdict:
     @property
     def takes_rewrite(self) -> bool:
         return self.reason == "faster"
+
+
+def _prefers_inline(times: Mapping[str, list[float]]) -> bool:
+    return timing.speed_up(times["pool"], times["inline"]) > 1 - _NOISE
 
 
 class _Recorder(Servable):
@@ -105,20 +109,32 @@ class Trial:
                 found |= sensitivity.judge(misses, expected, sensitivity.nudged_runs(run, feeds))
             yield from (f"{request}, {n} has {d.problem}" for n, d in found.items() if d.problem)
 
-    def _by_speed(self, ours: Servable) -> Verdict:
+    def as_it_came(self) -> Verdict:
+        """For a model that is rewritten already, only the way to run it is left to choose."""
+        text = "it came rewritten, so there is no original to compare it with"
+        inline = bool(self._stock.runs) and _prefers_inline(self._times(self._stock))
+        return Verdict("came_rewritten", text, inline=inline)
+
+    def _times(self, ours: Servable, **others: Servable) -> dict[str, list[float]]:
+        """The seconds for a request in each round, on TensorFlow's pool and inline."""
         cases = [case for case, _ in self._stock.runs[:_TIMED_CASES]]
 
         def burst(servable: Servable, inline: bool) -> float:
             servable.inline = inline
-            return timing.burst(lambda: [servable.run_alone(*c) for c in cases], _BURST_SECONDS)
+            seconds = timing.burst(lambda: [servable.run_alone(*c) for c in cases], _BURST_SECONDS)
+            return seconds / len(cases)
 
-        ways = {"stock": (self._stock, False), "pool": (ours, False), "inline": (ours, True)}
+        ways = {"pool": (ours, False), "inline": (ours, True)}
+        ways |= {name: (servable, False) for name, servable in others.items()}
         bursts = {name: functools.partial(burst, *way) for name, way in ways.items()}
-        times = timing.take_turns(bursts, range(_ROUNDS))
-        inline = timing.speed_up(times["pool"], times["inline"]) > 1 - _NOISE
+        return timing.take_turns(bursts, range(_ROUNDS))
+
+    def _by_speed(self, ours: Servable) -> Verdict:
+        times = self._times(ours, stock=self._stock)
+        inline = _prefers_inline(times)
         own = times["inline" if inline else "pool"]
         speed_up = timing.speed_up(times["stock"], own)
-        lost = (statistics.median(own) - statistics.median(times["stock"])) / len(cases)
+        lost = statistics.median(own) - statistics.median(times["stock"])
         is_slower = speed_up < 1 - _NOISE and lost > _NOISE_SECONDS
         kind = "warm-up" if self._logs else "generated"
         text = (
