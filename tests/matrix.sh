@@ -16,6 +16,9 @@ import tomllib
 project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 names = [*project["dependencies"], *project["optional-dependencies"]["dev"]]
 print(*(name for name in names if not name.startswith(("tensorflow", "ruff", "mypy"))), sep="\n")')
+mapfile -t serving < <("${PYTHON:-python3}" -c '
+import tomllib
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["serve"], sep="\n")')
 
 # A copy without the package's source, so that only the wheel can be imported.
 work=$(mktemp -d)
@@ -29,6 +32,8 @@ for tensorflow in "$@"; do
   beside=()
   # Later versions of Keras need NumPy 2, which TensorFlow 2.16 cannot use.
   [[ $tensorflow != *2.16 ]] || beside=(tensorflow-io "keras<3.9")
+  # The server's client package would bring `tensorflow`, of 2.21 or later, beside any other build.
+  [[ $tensorflow != tensorflow==2.2[1-9] ]] || beside=("${serving[@]}")
   "$uv" pip install -q --python "$venv" --compile-bytecode "$tensorflow.*" "${beside[@]}" "${needs[@]}"
   "$uv" pip install -q --python "$venv" --no-deps --reinstall "$wheel"
   if (cd "$work" && "$venv/bin/pytest" -q -n 2 --dist loadfile -m "not slow and not wheel" "${options[@]}"); then

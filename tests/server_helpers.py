@@ -16,8 +16,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-if tuple(map(int, tf.__version__.split(".")[:2])) < (2, 21):
-    pytest.skip("tensorflow-serving-api needs TensorFlow 2.21", allow_module_level=True)
+pytest.importorskip("tensorflow_serving", reason="the `serve` extra needs tensorflow 2.21 or later")
 
 from prometheus_client.parser import text_string_to_metric_families
 from tensorflow_serving.apis import (

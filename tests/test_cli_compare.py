@@ -146,7 +146,8 @@ def test_demo_and_doctor():
 @pytest.mark.blocked
 def test_bench_reports_a_ratio_and_the_time_for_each_op_type(tmp_path):
     source, report = write_frozen(tmp_path / "in.pb"), tmp_path / "r.json"
-    assert "Speed-up" in cli("bench", source, "--rounds", 1, "--json", report)
+    cli("rewrite", source, "-o", stored := tmp_path / "out.pb")
+    assert "Speed-up" in cli("bench", source, stored, "--rounds", 1, "--json", report)
     result = json.loads(report.read_text())
     assert result["mismatch"] is None and result["speed_up"] > 0
     assert "_MklBlockedConv" in result["seconds_by_op"]["rewritten"]

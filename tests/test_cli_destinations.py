@@ -97,6 +97,7 @@ INPUT, OTHER = "inside the input", "the other output"
         (["compare", "v1", "model", "--json", "model/assets/model.txt"], INPUT),
         (["compare", G, "--json", "r.json", "--junit", "r.link"], OTHER),
         (["bench", "ckpt.meta", "--json", "ckpt.data-00000-of-00001"], INPUT),
+        (["bench", "v1", "model", "--json", "model/saved_model.pb"], INPUT),
         (["analyze", G, "--size", "2", "--html", "soft.pb"], INPUT),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",

@@ -89,6 +89,9 @@ def test_doctor_says_what_the_stock_server_may_lack(stored, tmp_path):
     assert "functions for variables" in finding(tmp_path / "live")
     assert "FarmHash" in finding(tmp_path / "frozen")
     assert "for variables" not in finding(tmp_path / "frozen")
+    (config := tmp_path / "config.toml").write_text('remove_ops = ["ResourceGather", "GatherV2"]')
+    cli("rewrite", tmp_path / "model", "-o", tmp_path / "plain", "--config", config)
+    assert "only if" not in finding(tmp_path / "plain")
 
 
 @blocked

@@ -11,20 +11,20 @@ from .running import cases_for, gate_for, model_pair, running_options
 
 @click.command()
 @click.argument("model")
-@click.argument("rewritten", required=False)
+@click.argument("rewritten_path", metavar="[REWRITTEN]", required=False)
 @common.rewriting_options
 @running_options
 @click.option("--rounds", type=click.IntRange(1), default=10, show_default=True)
 @common.json_option
 def bench(
-    model: str, rewritten: str | None, rounds: int, json_path: str | None, **options: Any
+    model: str, rewritten_path: str | None, rounds: int, json_path: str | None, **options: Any
 ) -> None:
     """Time a model against its rewritten form, with the time for each op type.
 
     Without REWRITTEN, MODEL is rewritten first.
     """
     common.begin()
-    with model_pair(model, rewritten, options) as (old, new, _):
+    with model_pair(model, rewritten_path, options) as (old, new, _):
         from ..verify import bench as benching
         from ..verify.inputs import describe
 
