@@ -164,6 +164,7 @@ def save_line(folder, offset):
             "total": ({"x": x}, {"y": tf.reduce_sum(x)}, "predict"),
             "small": ({"x": small}, {"y": tf.identity(small)}, "predict"),
             "count": ({}, {"y": count.assign_add(1) + 0}, "predict"),
+            "add": ({"ids": ids}, {"y": count.assign_add(tf.size(ids)) + 0}, "predict"),
             "wait": ({"seconds": seconds}, {"y": waited}, "predict"),
             "echo": (echoes, {key: tf.identity(each) for key, each in echoes.items()}, "predict"),
             "regress": ({"inputs": text}, {"outputs": parsed}, "regress"),

@@ -160,6 +160,9 @@ def test_the_config_file_is_polled_and_requests_are_batched(lines, tmp_path):
         assert [each["outputs"]["y"] for each in good] == [[[10]], [[11]], [[12]]]
         assert "does not index into" in bad["error"]
         assert "larger than maximum" in gather([[0]] * 5)["error"]
+        # A signature with a side effect runs alone, and so exactly once.
+        assert server.predict("a", "add", ids=np.zeros((4, 1), np.int64))["y"] == 4
+        assert "add has side effects" in server.log and "gather has" not in server.log
         assert server.metric(":tensorflow:serving:batching_session:queuing_latency_count")
 
         config.write_text("no config")

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,6 +16,7 @@ from ..models.model_files import Model, read_model
 from ..ops import HEAVY_OPS, KERNEL_OPS, PATTERN_OPS
 from . import warmup
 from .batching import Batcher
+from .errors import log
 from .servable import Servable
 from .settings import Settings
 from .trial import Trial, Verdict
@@ -62,6 +64,7 @@ class Loader:
         servable.name, servable.version = name, version
         if batching := self._settings.batching(path):
             servable.batcher = Batcher(batching, self._batch_slots)
+            _keep_effects_out_of_batches(servable, (rewritten or model).graph_defs[found[0]])
         return servable, verdict
 
     def _choose(
@@ -95,6 +98,17 @@ class Loader:
             except (Died, Raised, OSError) as error:
                 verdict = Verdict("failed", f"its trial failed: {first_line(error)}")
         return verdict, cases, read_model(f"{folder}/model") if verdict.takes_rewrite else None
+
+
+def _keep_effects_out_of_batches(servable: Servable, graph_def: Any) -> None:
+    """The requests of a batch that fails run again, which would repeat their side effects."""
+    for name, signature in servable.signatures.items():
+        fetches = [*filter(None, signature.outputs.values())]
+        if signature.inputs and warmup.changes_state(graph_def, fetches):
+            servable.unbatched.update(fetches)
+            log.info(
+                "%s: the signature %s has side effects, so it is not batched", servable.name, name
+            )
 
 
 def _warm(servable: Servable, cases: list[warmup.Case]) -> None:

@@ -46,6 +46,7 @@ class Servable:
         self.signatures = {key: Signature(each) for key, each in definitions.items()}
         self.is_rewritten = any(node.op in KERNEL_OPS for node in model.nodes())
         self.batcher: Batcher | None = None
+        self.unbatched: set[str] = set()  # the outputs of the signatures that have side effects
         infos = (info for each in definitions.values() for info in each.inputs.values())
         self.shapes = {info.name: shape_of(info.tensor_shape) for info in infos}
         self.session = sessions.open_session(model, meta_graph, settings.session_config())
@@ -63,7 +64,7 @@ class Servable:
     def run(self, feeds: Feeds, fetches: Sequence[str], api: str = "") -> Feeds:
         """Runs one request, in a batch with others if batching is on."""
         start = time.perf_counter()
-        if self.batcher and feeds:
+        if self.batcher and feeds and self.unbatched.isdisjoint(fetches):
             results = self.batcher.run(self.run_alone, feeds, fetches, self.shapes)
         else:
             results = self.run_alone(feeds, fetches)

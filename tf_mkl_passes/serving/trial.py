@@ -74,7 +74,8 @@ class Trial:
             with contextlib.suppress(RequestError, tf.errors.OpError):
                 self._stock.run(*case)
         graph_def = self._model.graph_defs[self._index]
-        return [case for case, _ in self._stock.runs if not warmup.changes_state(graph_def, case)]
+        cases = (case for case, _ in self._stock.runs)
+        return [case for case in cases if not warmup.changes_state(graph_def, case[1])]
 
     def judge(self, destination: str) -> Verdict:
         """Writes the rewritten model, and says whether to serve it."""

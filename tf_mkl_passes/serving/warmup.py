@@ -85,7 +85,7 @@ def generated(model: Model, meta_graph: int) -> Iterator[Case]:
             yield feeds, [*signature.outputs.values()]
 
 
-def changes_state(graph_def: Any, case: Case) -> bool:
+def changes_state(graph_def: Any, fetches: Sequence[str]) -> bool:
     """Whether the run may have an effect, such as a counter's step, that later requests see."""
     bodies = {function.signature.name: function.node_def for function in graph_def.library.function}
 
@@ -93,5 +93,5 @@ def changes_state(graph_def: Any, case: Case) -> bool:
         called = (f.name for node in nodes for f in ops.called_functions(node.attr))
         return [*(node.op for node in programs.with_steps(nodes)), *called]
 
-    used = reach(used_by(ancestors(graph_def, case[1])), lambda op: used_by(bodies.get(op, ())))
+    used = reach(used_by(ancestors(graph_def, fetches)), lambda op: used_by(bodies.get(op, ())))
     return any(ops.has_effects(op) for op in used.keys() - bodies.keys() - _HARMLESS)
