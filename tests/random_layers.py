@@ -162,6 +162,16 @@ class Grower:
         y = self.pick(lambda: y, lambda: tf.concat([y, y], self.pick(1, -1)), lambda: y + y)()
         return tf.transpose(y, [0, 2, 3, 1])
 
+    def two_transposes(self, x):
+        first, second = (self.pick([0, 2, 1, 3], [0, 3, 1, 2], [0, 2, 3, 1]) for _ in range(2))
+        moved = tf.transpose(x, first)
+        y = tf.transpose(moved, second)
+        if [first[axis] for axis in second][
+            3
+        ] != 3:  # the layers that follow need the channels last
+            y = tf.transpose(tf.sin(y), np.argsort([first[axis] for axis in second]))
+        return self.pick(lambda: y, lambda: y + tf.transpose(moved, np.argsort(first))[:, :1, :1])()
+
     def late_bias(self, x):
         y, bias = self.project(x, x.shape[3]), self.noise(x.shape[3])
         return self.pick(lambda: (y + x) + bias, lambda: y + (bias + x))()
@@ -445,7 +455,7 @@ LAYERS = [
     *"stock bottleneck downsample attention channels_first late_bias zeros_read".split(),
     *"masked_attention high_rank volume sequence atrous transposed resize group_norm".split(),
     *"rms_norm chain folded_heads grouped_heads recurrent lookup interact".split(),
-    *"masked_fill checked".split(),
+    *"masked_fill checked two_transposes".split(),
 ]
 
 

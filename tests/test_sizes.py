@@ -117,3 +117,26 @@ def test_a_size_that_tensorflow_would_refuse_to_import_stays_unknown(target):
         tf.identity(tf.nn.max_pool2d(y, 2, 1, "VALID"), name="y")
 
     check_graph(graph_of(build), ["y:0"], {"x:0": data(2, 4, 4, 5)}, target=target)
+
+
+@pytest.mark.parametrize(
+    ("second", "shape", "left"),
+    [([0, 2, 3, 1], [None] * 4, 0), ([3, 0, 2, 1], [None] * 4, 1), ([0, 2, 3, 1], None, 2)],
+)
+@pytest.mark.parametrize("batch", [0, 2])
+def test_two_transposes_become_one_or_none(second, shape, left, batch):
+    """With an unknown rank they stay, since they check it."""
+
+    def fn(x, y):
+        return tf.transpose(tf.transpose(tf.sin(x), [0, 3, 1, 2]), second), y @ y
+
+    result = check(fn, data(batch, 3, 4, 5), data(8, 8), shapes=[shape, (8, 8)])
+    assert len(result.nodes("Transpose")) == left
+
+
+def test_a_transpose_that_has_another_reader_stays_for_that_one():
+    def fn(x):
+        moved = tf.transpose(x @ x, [2, 0, 1])
+        return tf.sin(moved), tf.cos(tf.transpose(moved, [1, 2, 0]))
+
+    assert len(check(fn, data(3, 4, 4)).nodes("Transpose")) == 1

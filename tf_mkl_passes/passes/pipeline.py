@@ -126,6 +126,7 @@ PHASES = [
             channels_last.apply,
             _families(Stage.CANONICAL),
             _families(Stage.HOIST),
+            tidy.join_transposes,
             shape_arithmetic.apply,
             reporting.count_simplifications,
         ],

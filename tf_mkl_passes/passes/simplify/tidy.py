@@ -13,6 +13,7 @@ from ...ops.family import Run
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Result, rule
 from ...rewriting.patterns import X, constant, op, optional, tensor
+from ...targets.gates import reason_to_stay_stock
 from .custom_gradients import can_be_dropped
 
 _NOTHING = tensor("", lambda value: shapes.size(value) == 0)
@@ -67,6 +68,21 @@ drop_no_op = rule(
         lambda node, x: x.is_static and x.shape == node.output.shape
     ),
 )(_bypass)
+
+
+@rule(
+    "join-transposes",
+    op("Transpose", op("Transpose", X, constant("first")).kept(), constant("second")),
+)
+def two_transposes(node: Node, x: Value, first: np.ndarray, second: np.ndarray) -> Result:
+    """TensorFlow refuses an order that does not fit the rank, so such a transpose has to stay."""
+    axes = [*range(x.rank or 0)]
+    if not axes or any(each.ndim != 1 or sorted(each) != axes for each in (first, second)):
+        return None
+    if (order := first[second].tolist()) == axes:
+        return _bypass(node, x)
+    return lambda b: b.op("Transpose", [x, b.constant(order, np.int32)], node.output.shape)
+
 
 _ELEMENTWISE = (
     *(*ADDS, *ACTIVATIONS, *ACTIVATION_GRADIENTS),
@@ -127,6 +143,10 @@ def simplify(run: Run) -> None:
         RULES + ([] if branches else [*SHAPE_RULES, *[shape_of_source] * run.target.has_library])
     )
     folding.mark_weights(graph)
+
+
+def join_transposes(run: Run) -> None:
+    run.engine.sweep([two_transposes], lambda node, nodes: reason_to_stay_stock(node))
 
 
 def simplify_after_widening(run: Run) -> None:
