@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..family import Example, Family, Stage, sweep
-from . import heads, rules
+from . import heads, rules, unfused
 
 
 def _attention(x: Any, w: Any) -> Any:
@@ -19,6 +19,10 @@ _UNFOLD_HEADS = sweep(
 FAMILY = Family(
     "Attention",
     rules={Stage.BLOCKS: [rules.attention, rules.grouped_attention]},
-    passes={Stage.HOIST: [_UNFOLD_HEADS], Stage.LAYERS: [rules.join_projections]},
+    passes={
+        Stage.HOIST: [_UNFOLD_HEADS],
+        Stage.BLOCKS: [unfused.record],
+        Stage.LAYERS: [rules.join_projections],
+    },
     examples=[Example("_MklAttention _MklDense", _attention)],
 )
