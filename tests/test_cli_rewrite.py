@@ -208,3 +208,22 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, monkeypatch, argum
     (line,) = cli("rewrite", "-o", "out", *arguments, status=2).splitlines()
     assert line.startswith("error: ") and message in line
     assert sorted(os.listdir()) == before
+
+
+@pytest.mark.blocked
+@pytest.mark.parametrize("precision", ["float32", "int8"])
+def test_freezing_says_nothing_of_the_variable_that_holds_an_assets_path(precision, tmp_path):
+    (tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")
+    root, index = tf.Module(), tf.lookup.TextFileIndex
+    columns = tf.int64, index.LINE_NUMBER, tf.string, index.WHOLE_LINE
+    lines = tf.lookup.TextFileInitializer(str(tmp_path / "labels.txt"), *columns)
+    root.w, root.table = tf.Variable(tf.eye(64)), tf.lookup.StaticHashTable(lines, "?")
+    root.call = tf.function(
+        lambda x: root.table.lookup(tf.argmax(x @ root.w, 1)), [tf.TensorSpec([None, 64])]
+    )
+    tf.saved_model.save(root, tmp_path / "model", root.call)
+    options = "--freeze", "--precision", precision
+    assert "warning" not in cli("rewrite", tmp_path / "model", "-o", tmp_path / "fast", *options)
+    (tmp_path / "labels.txt").unlink()
+    loaded = tf.saved_model.load(tmp_path / "fast")
+    assert loaded.call(tf.eye(64)[2:5]).numpy().tolist() == [b"c", b"d", b"?"]

@@ -55,6 +55,11 @@ def test_gate_5_kernel_for_the_type(dtype, target):
     assert check(lambda x: x @ x, x, target=target).refused("MatMul") == {"no-kernel"}
 
 
+def test_arithmetic_on_an_index_is_not_advised_to_use_float32(target):
+    result = check(lambda x, i: tf.gather(x @ x, i + 1), data(4, 4), np.int32([1]), target=target)
+    assert result.refused("AddV2") == {"unsupported"}
+
+
 @pytest.mark.parametrize("dtype", [tf.bfloat16, tf.float16])
 def test_gate_5_half_precision_needs_the_cpu(dtype, target, monkeypatch):
     graph_def = graph_of(lambda: [tf.matmul(x, x) for x in [image((4, 4), dtype)] * 2])

@@ -223,6 +223,8 @@ def _freeze(
     """Adds up to `room` bytes of constants, the smallest first."""
     nodes = module.main.nodes
     handles = {node: node.name for node in nodes.values() if node.op in VARIABLES}
+    for node in _asset_paths(model.meta_graphs[index], module):
+        handles.pop(node, None)
     if not handles:
         return
     if model.checkpoint is None:
@@ -255,6 +257,14 @@ def _freeze(
     fitting({name: value.nbytes for name, value in values.items()})
     plan.apply(values, report)
     pass_fewer_handles(module)
+
+
+def _asset_paths(meta_graph: Any, module: Module) -> Iterator[Node]:
+    """TensorFlow keeps each asset's path in a variable of its own, which it sets on loading."""
+    for asset in meta_graph.asset_file_def:
+        if fed := module.main.nodes.get(split_name(asset.tensor_info.name)[0]):
+            assigns = (node for node in fed.readers() if node.op == "AssignVariableOp")
+            yield from (node.inputs[0].node for node in assigns)
 
 
 def _declared_bytes(variable: Node) -> int:

@@ -11,7 +11,7 @@ from ..graph.families import MATMULS, QUANTIZED
 from ..graph.ir import Exactness, Node
 from ..rewriting.refusals import Decline
 from . import native, registry
-from .table import KERNELS
+from .table import HEAVY_OPS, KERNELS
 from .target import Target
 
 _DENSE = (*MATMULS, "_FusedMatMul", "Einsum")
@@ -84,6 +84,8 @@ class Gates:
             if problem := native.padding_problem(node):
                 return problem
             if not target.has_native_kernel(node):
+                if dtype.is_integer and node.op not in HEAVY_OPS:
+                    return Decline("unsupported", f"it works on {dtype.name}, as on an index")
                 return Decline("no-kernel", f"the {target.name} target has none for {dtype.name}")
             if not registry.cpu_supports(dtype):
                 warn_once(f"{dtype.name} ops stay stock: oneDNN needs AVX-512 for them")
