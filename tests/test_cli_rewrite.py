@@ -223,7 +223,8 @@ def test_freezing_says_nothing_of_the_variable_that_holds_an_assets_path(precisi
     )
     tf.saved_model.save(root, tmp_path / "model", root.call)
     options = "--freeze", "--precision", precision
-    assert "warning" not in cli("rewrite", tmp_path / "model", "-o", tmp_path / "fast", *options)
+    output = cli("rewrite", tmp_path / "model", "-o", tmp_path / "fast", *options)
+    assert "warning" not in output and "1 kernels replace" in output
     (tmp_path / "labels.txt").unlink()
     loaded = tf.saved_model.load(tmp_path / "fast")
     assert loaded.call(tf.eye(64)[2:5]).numpy().tolist() == [b"c", b"d", b"?"]

@@ -81,7 +81,7 @@ def two_transposes(node: Node, x: Value, first: np.ndarray, second: np.ndarray) 
         return None
     if (order := first[second].tolist()) == axes:
         return _bypass(node, x)
-    return lambda b: b.op("Transpose", [x, b.constant(order, np.int32)], node.output.shape)
+    return lambda b: b.transpose(x, order)
 
 
 _ELEMENTWISE = (
