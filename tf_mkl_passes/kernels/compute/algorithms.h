@@ -26,6 +26,7 @@ enum class Algorithm {
   kNarrowDepthwise,
   kPixelAfterWinograd,  // never planned: one pixel that Winograd left imprecise
   kFloatAfterBytes,     // never planned: some images or rows did not fit in int8
+  kTileLoop,
 };
 
 // The algorithms' names, in the order of the enum.
@@ -46,7 +47,8 @@ constexpr const char* kAlgorithmNames[] = {"depthwise",
                                            "bfloat16 product",
                                            "narrow depthwise",
                                            "pixel after winograd",
-                                           "float32 after int8"};
+                                           "float32 after int8",
+                                           "tile loop"};
 constexpr int kAlgorithmCount = std::size(kAlgorithmNames);
 
 // Each algorithm counts itself as it runs. No kernel reads the counts.

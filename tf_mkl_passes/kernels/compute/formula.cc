@@ -36,6 +36,12 @@ constexpr std::pair<const char*, Op> kOps[] = {
     {"Relu6Grad", BinaryKind::kRelu6Grad},
     {"TanhGrad", BinaryKind::kTanhGrad},
     {"SigmoidGrad", BinaryKind::kSigmoidGrad},
+    {"Equal", BinaryKind::kEqual},
+    {"NotEqual", BinaryKind::kNotEqual},
+    {"Less", BinaryKind::kLess},
+    {"LessEqual", BinaryKind::kLessEqual},
+    {"Greater", BinaryKind::kGreater},
+    {"GreaterEqual", BinaryKind::kGreaterEqual},
     {"Neg", UnaryKind::kNeg},
     {"Reciprocal", UnaryKind::kReciprocal},
     {"Rsqrt", UnaryKind::kRsqrt},
@@ -47,17 +53,6 @@ constexpr std::pair<const char*, Op> kOps[] = {
 
 template <typename T>
 using Side = typename BinaryRows<T>::Side;
-
-template <typename T>
-void Apply(const Kernels<T>& kernels, const Op& op, Side<T> x, Side<T> y, T* out, int64_t size) {
-  if (const auto* binary = std::get_if<BinaryKind>(&op)) {
-    kernels.binary({*binary, x, y, out, 1, size});
-  } else if (const auto* unary = std::get_if<UnaryKind>(&op)) {
-    kernels.unary(*unary, x.data, out, size);
-  } else {
-    kernels.affine({x.data, 0, out, 0, 1, size, nullptr, nullptr, std::get<Activation>(op)});
-  }
-}
 
 // Computes each step that is not streamed, and returns the memory of those with no destination.
 template <typename T>

@@ -16,6 +16,19 @@ using ElementwiseOp = std::variant<BinaryKind, UnaryKind, Activation>;
 // An operation can be looked up by the name of TensorFlow's op, or of an activation.
 ElementwiseOp ElementwiseOpNamed(const std::string& name);
 
+// Applies an operation to one row. An operation of one operand ignores `y`.
+template <typename T>
+void Apply(const Kernels<T>& kernels, const ElementwiseOp& op, typename BinaryRows<T>::Side x,
+           typename BinaryRows<T>::Side y, T* out, int64_t size) {
+  if (const auto* binary = std::get_if<BinaryKind>(&op)) {
+    kernels.binary({*binary, x, y, out, 1, size});
+  } else if (const auto* unary = std::get_if<UnaryKind>(&op)) {
+    kernels.unary(*unary, x.data, out, size);
+  } else {
+    kernels.affine({x.data, 0, out, 0, 1, size, nullptr, nullptr, std::get<Activation>(op)});
+  }
+}
+
 // Values are numbered: first the inputs, then the result of each step.
 class Formula {
  public:

@@ -12,9 +12,9 @@ struct Resampling {
   bool align_corners = false, half_pixel_centers = false;
 };
 
-// Neither shape is empty, and they differ in height and width alone.
-template <typename T>
-void Resize(const Context&, const Resampling&, const T* in, const Dims& from, const Dims& to,
+// Neither shape is empty, and they differ in height and width alone. The input is of T or bytes.
+template <typename T, typename In>
+void Resize(const Context&, const Resampling&, const In* in, const Dims& from, const Dims& to,
             T* out);
 
 }  // namespace mkl

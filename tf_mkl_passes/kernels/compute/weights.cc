@@ -17,21 +17,12 @@ void Matrix<T>::Read(const Kernels<T>& kernels, Range rows, Range part, T* out,
   const T* in = data + rows.begin * depth_stride + part.begin * column_stride;
   const int64_t height = rows.size(), count = part.size();
   int64_t in_stride = depth_stride;
-  if (column_stride != 1) {
-    // The copy goes down each column in short runs, so that both sides stay in the cache.
-    constexpr int64_t kRun = 32;
-    for (int64_t begin = 0; begin < height; begin += kRun) {
-      const int64_t end = std::min(height, begin + kRun);
-      for (int64_t i = 0; i < count; ++i) {
-        const T* column = in + i * column_stride;
-        for (int64_t k = begin; k < end; ++k) out[k * out_stride + i] = column[k * depth_stride];
-      }
-    }
+  if (column_stride != 1 || !scale) {
+    kernels.copy({in, depth_stride, column_stride}, {out, out_stride, 1}, height, count);
     if (!scale) return;
     in = out, in_stride = out_stride;
   }
-  const T* factors = scale ? scale + part.begin : nullptr;
-  kernels.affine({in, in_stride, out, out_stride, height, count, factors, nullptr, {}});
+  kernels.affine({in, in_stride, out, out_stride, height, count, scale + part.begin, nullptr, {}});
 }
 
 template <typename T>

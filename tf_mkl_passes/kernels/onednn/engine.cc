@@ -17,7 +17,7 @@ dnnl::primitive_attr PrimitiveAttributes() {
 
 Form FormOf(const Desc& filter) {
   Form form = {Form::kOneDnn, {static_cast<int64_t>(filter.get_size())}};
-  for (const Dims& part : {filter.get_dims(), filter.get_padded_dims(), filter.get_strides(),
+  for (const auto& part : {filter.get_dims(), filter.get_padded_dims(), filter.get_strides(),
                            filter.get_inner_blks(), filter.get_inner_idxs()}) {
     form.details.push_back(part.size());
     form.details.insert(form.details.end(), part.begin(), part.end());

@@ -26,7 +26,7 @@ std::shared_ptr<const NarrowConvolutions::Primitive> NarrowConvolutions::For(
   }
   const bool on_bytes = element == Element::kByte;
   const Type weight = on_bytes ? Type::s8 : Type::bf16, sum = on_bytes ? Type::s32 : kF32;
-  const Dims filter = {s.out_channels, s.in_channels, s.y.window, s.x.window};
+  const dnnl::memory::dims filter = {s.out_channels, s.in_channels, s.y.window, s.x.window};
   const dnnl::primitive_attr attributes = PrimitiveAttributes();
   const dnnl::convolution_forward::primitive_desc desc(
       Engine(), dnnl::prop_kind::forward_inference, dnnl::algorithm::convolution_direct,

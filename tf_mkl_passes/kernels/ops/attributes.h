@@ -56,8 +56,8 @@ class ListAttributes : public AttributeSource {
   ~ListAttributes() = default;
 
  private:
-  template <typename T>
-  static T Only(const std::vector<T>& items, const std::string& name) {
+  template <typename List>
+  static typename List::value_type Only(const List& items, const std::string& name) {
     MKL_REQUIRE(items.size() == 1, "The attribute " + name + " must have one value");
     return items[0];
   }

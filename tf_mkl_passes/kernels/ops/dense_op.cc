@@ -168,8 +168,8 @@ class LayerAttributes final : public ListAttributes {
   }
 
  private:
-  template <typename T>
-  static std::vector<T> Part(const std::vector<T>& list, size_t first, size_t count) {
+  template <typename List>
+  static List Part(const List& list, size_t first, size_t count) {
     MKL_REQUIRE(first + count <= list.size(), "An attribute has too few items for the layers");
     return {list.begin() + first, list.begin() + first + count};
   }

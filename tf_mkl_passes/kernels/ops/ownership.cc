@@ -50,7 +50,8 @@ bool IsBorrowed(const Tensor& tensor) {
   return !info || IsExported(info->root) || !(info->is_owned || info->deallocator == ReturnToPool);
 }
 
-bool IsLastReference(const Tensor& tensor) {
+bool IsLastReference(const Tensor& tensor, long own_copies) {
+  if (tensor.copies() > own_copies) return false;  // as with a constant inside a program
   const auto info = InfoOn(tensor);
   return info && info->is_last_reference;
 }

@@ -19,7 +19,8 @@ void MarkExported(const Tensor& tensor);
 // How many exports there have been. After another, what was kept must be examined again.
 int64_t ExportCount();
 
-// Whether nothing else refers to the buffer. False if that cannot be known.
-bool IsLastReference(const Tensor& tensor);
+// Whether nothing refers to the buffer but the caller, who has this many copies of the tensor.
+// False if that cannot be known.
+bool IsLastReference(const Tensor& tensor, long own_copies = 1);
 
 }  // namespace mkl

@@ -1,5 +1,5 @@
-// Resizing a plain NHWC tensor. The second input is the new height and width, or under "repeat"
-// the factors for them.
+// Resizing a plain NHWC tensor of floats or bytes into one of floats. The second input is the new
+// height and width, or under "repeat" the factors for them.
 #include "compute/resize.h"
 #include "ops/op.h"
 
@@ -28,9 +28,14 @@ class ResizeOp : public Kernel {
                   "Heights and widths must be positive: " + Show(from) + " to " + Show(size));
     }
     // TensorFlow's bilinear kernel hands on an image of the right size, with any Inf in it.
-    if (to == from && resampling_.method != Resampling::kNearest) return call.SetOutput(0, in);
+    const bool is_float = in.type() == TF_FLOAT,
+               is_nearest = resampling_.method == Resampling::kNearest;
+    if (to == from && is_float && !is_nearest) return call.SetOutput(0, in);
     const Tensor out = Tensor::Floats(to);
-    if (out.size()) Resize(call.context(), resampling_, in.data(), from, to, out.data());
+    auto resize = [&](const auto* pixels) {
+      Resize(call.context(), resampling_, pixels, from, to, out.data());
+    };
+    if (out.size()) is_float ? resize(in.data()) : resize(in.data<uint8_t>());
     call.SetOutput(0, out);
   }
 
@@ -42,11 +47,14 @@ class ResizeOp : public Kernel {
 };
 
 const OnLoad registration([] {
-  Register<ResizeOp>({"_MklResize",
-                      {"images: T", "size: int32"},
-                      {"output: T"},
-                      {"method: {'bilinear', 'nearest', 'repeat'}", "align_corners: bool = false",
-                       "half_pixel_centers: bool = false"}});
+  for (const auto& [name, input] :
+       {std::pair{"_MklResize", "images: T"}, {"_MklResizeBytes", "images: uint8"}}) {
+    Register<ResizeOp>({name,
+                        {input, "size: int32"},
+                        {"output: T"},
+                        {"method: {'bilinear', 'nearest', 'repeat'}", "align_corners: bool = false",
+                         "half_pixel_centers: bool = false"}});
+  }
 });
 
 }  // namespace

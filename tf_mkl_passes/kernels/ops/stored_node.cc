@@ -32,10 +32,9 @@ std::optional<std::string_view> SplitOff(std::string_view& text, std::string_vie
   return rest;
 }
 
-template <typename T>
-bool AreAllIn(const std::vector<T>& items, const std::vector<T>& allowed) {
-  auto is_allowed = [&](const T& item) { return std::count(allowed.begin(), allowed.end(), item); };
-  return std::all_of(items.begin(), items.end(), is_allowed);
+template <typename T, typename List>
+bool IsIn(const T& item, const List& allowed) {
+  return std::count(allowed.begin(), allowed.end(), item);
 }
 
 }  // namespace
@@ -114,8 +113,8 @@ std::string StoredNode::ApplyDeclaration(std::string_view declaration) {
   bool is_valid = !minimum || kind != "int" || Int(name) >= ParseInteger(*minimum);
   if (kind[0] == '{') {
     const Attribute choices = ParseLiterals(kind);
-    is_valid = choices.ints.empty() ? AreAllIn({String(name)}, choices.strings)
-                                    : AreAllIn({Int(name)}, choices.ints);
+    is_valid =
+        choices.ints.empty() ? IsIn(String(name), choices.strings) : IsIn(Int(name), choices.ints);
   }
   is_valid &= kind != "type" || given.ints.size() == 1;
   MKL_REQUIRE(is_valid, "The attribute " + name + " has a value that " + op_ + " does not take");
@@ -168,7 +167,7 @@ Tensor StoredNode::Constant() const {
       }
     }
   }
-  MKL_REQUIRE(AreAllIn({type}, ParseLiterals("{float, int32, int64, int8, uint8, bool}").ints) &&
+  MKL_REQUIRE(IsIn(type, ParseLiterals("{float, int32, int64, int8, uint8, bool}").ints) &&
                   dims.size() <= kMostAxes &&
                   Count(dims) * TF_DataTypeSize(TF_DataType(type)) == content.size(),
               "A constant's type, shape and content do not agree");

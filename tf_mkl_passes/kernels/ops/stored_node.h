@@ -23,6 +23,8 @@ class StoredNode final : public ListAttributes {
   Dims InputTypes() const { return TypesOf(FindOp(op_).definition.inputs); }
   Dims OutputTypes() const { return TypesOf(FindOp(op_).definition.outputs); }
 
+  bool Has(const std::string& attribute) const { return attributes_.count(attribute); }
+
   // The value of a Const node.
   Tensor Constant() const;
 

@@ -39,6 +39,13 @@ Tensor Tensor::Of(TF_DataType type, const Dims& dims) {
   return tensor;
 }
 
+Tensor Tensor::Outline(const Dims& dims) {
+  const Tensor outline = Floats({0});
+  outline.body_->dims = dims;
+  outline.body_->size = Count(dims);
+  return outline;
+}
+
 Tensor Tensor::Copy() const {
   const Tensor copy = Of(type(), dims());
   std::copy_n(data<char>(), bytes(), copy.data<char>());

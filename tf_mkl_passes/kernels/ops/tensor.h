@@ -36,12 +36,17 @@ class Tensor {
   static Tensor Of(TF_DataType type, const Dims& dims);
   static Tensor Floats(const Dims& dims) { return Of(TF_FLOAT, dims); }
   static Tensor Zeros(const Dims& dims);
+  // A shape without any storage, for the steps that look at nothing else.
+  static Tensor Outline(const Dims& dims);
   static Tensor Bytes(const void* data, size_t size);
 
   // The same numbers in a buffer of their own.
   Tensor Copy() const;
   // The same numbers in another shape.
   Tensor As(Dims dims) const;
+
+  // How many objects of this class, views included, share this one's reference to the buffer.
+  long copies() const { return body_.use_count(); }
 
   explicit operator bool() const { return body_ != nullptr; }
   // A tensor that the library made gets its handle only now, since most never leave their program.

@@ -113,7 +113,7 @@ std::shared_ptr<Entry> Share(const Tensor& source, const Matrix<float>& matrix) 
     if (entry->fingerprint == fingerprint && entry->Fits(matrix)) {
       if (held.data() == source.data()) return entry;
       alike.emplace_back(entry, held);
-    } else if (IsLastReference(held)) {
+    } else if (IsLastReference(held, 2)) {
       entry->Retire();  // it may be what the variable was before an update
     }
   }

@@ -6,21 +6,15 @@
 // TensorFlow ops in program/*_steps.cc.
 #pragma once
 
-#include "ops/op.h"
+#include "ops/stored_node.h"
 #include "program/plan_cache.h"
 
 namespace mkl {
 
 class Program {
  public:
-  // The newest version of the stored form. Every earlier one must keep loading.
-  static constexpr int64_t kVersion = 1;
-
-  // Appends the attributes that hold a program: <prefix>steps and <prefix>checksum.
-  static OpDefinition Declare(const std::string& prefix, OpDefinition definition);
-
-  // Reads those attributes, and the op's `version`. Throws BadInput if the program is damaged, or
-  // does not take and give these types.
+  // Reads the steps whose attributes have this prefix. Throws BadInput if the program is damaged,
+  // or does not take and give these types.
   Program(const Attributes& attributes, const std::string& prefix, const Dims& input_types,
           const Dims& result_types);
 
@@ -36,10 +30,11 @@ class Program {
     Range outputs;
     std::vector<int> last_uses = {};  // the values that no later step reads
   };
-  class Loader;
   class StepCall;
   struct Frame;
 
+  // Returns how many values the node gives.
+  int64_t Add(StoredNode& node, std::vector<int> inputs);
   Dims TypesOf(const std::vector<int>& values) const;
   void FindLastUses();
   void RunSteps(Frame& frame) const;

@@ -1,6 +1,7 @@
 // The ops that hold programs: a straight one, and a loop.
 #include "program/list_call.h"
 #include "program/program.h"
+#include "program/stored_steps.h"
 
 namespace mkl {
 namespace {
@@ -59,19 +60,11 @@ class LoopOp : public Kernel {
   const Program condition_, body_;
 };
 
-OpDefinition Holder(const char* name, bool is_stateful = false) {
-  return {name,
-          {"inputs: Tin"},
-          {"outputs: Tout"},
-          {"Tin: list(type) >= 0", "Tout: list(type) >= 0", "version: int"},
-          is_stateful};
-}
-
 const OnLoad registration([] {
-  Register<ProgramOp>(Program::Declare("", Holder("_MklProgram")));
+  Register<ProgramOp>(WithSteps("", HolderOfSteps("_MklProgram")));
   // A program that reaches a variable must not be merged with another, folded or dropped.
-  Register<ProgramOp>(Program::Declare("", Holder("_MklStatefulProgram", true)));
-  Register<LoopOp>(Program::Declare("body_", Program::Declare("condition_", Holder("_MklLoop"))));
+  Register<ProgramOp>(WithSteps("", HolderOfSteps("_MklStatefulProgram", true)));
+  Register<LoopOp>(WithSteps("body_", WithSteps("condition_", HolderOfSteps("_MklLoop"))));
 });
 
 }  // namespace

@@ -50,6 +50,48 @@ struct Minimum {
   int64_t operator()(int64_t a, int64_t b) const { return std::min(a, b); }
 };
 
+struct FloorDiv {
+  int64_t operator()(int64_t a, int64_t b) const {
+    MKL_REQUIRE(b != 0, "Integer division by zero");
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  }
+};
+
+struct FloorMod {
+  int64_t operator()(int64_t a, int64_t b) const { return a - FloorDiv()(a, b) * b; }
+};
+
+Tensor BroadcastArgs(const Call& call) {
+  const Dims dims = Broadcast(Sizes(call.Input(0)), Sizes(call.Input(1)));
+  const Tensor out = Tensor::Of(TF_INT32, {int64_t(dims.size())});
+  std::copy(dims.begin(), dims.end(), out.data<int32_t>());
+  return out;
+}
+
+class Prod : public StockStep {
+ public:
+  explicit Prod(const Attributes& attributes) : keeps_axes_(attributes.Bool("keep_dims")) {}
+
+  void Compute(const Call& call) const override {
+    const Tensor x = call.Input(0);
+    const std::vector<bool> is_reduced = AxesIn(call.Input(1), x.dims().size());
+    Dims kept = x.dims(), dims;
+    for (size_t axis = 0; axis < kept.size(); ++axis) {
+      if (is_reduced[axis]) kept[axis] = 1;
+      if (keeps_axes_ || !is_reduced[axis]) dims.push_back(kept[axis]);
+    }
+    const Tensor out = Tensor::Of(TF_INT32, kept);
+    std::fill_n(out.data<uint32_t>(), out.size(), 1);
+    for (int64_t i = 0; i < x.size(); ++i) {
+      out.data<uint32_t>()[SourceIndex(out, x, i)] *= x.data<uint32_t>()[i];
+    }
+    call.SetOutput(0, out.As(dims));
+  }
+
+ private:
+  const bool keeps_axes_;
+};
+
 template <typename Operation>
 void RegisterArithmetic(const char* name) {
   RegisterStep<SimpleStep<Binary<int32_t, int32_t, Operation>>>(
@@ -70,6 +112,15 @@ const OnLoad registration([] {
   RegisterArithmetic<std::multiplies<>>("Mul");
   RegisterArithmetic<Maximum>("Maximum");
   RegisterArithmetic<Minimum>("Minimum");
+  RegisterArithmetic<FloorDiv>("FloorDiv");
+  RegisterArithmetic<FloorMod>("FloorMod");
+  RegisterStep<SimpleStep<BroadcastArgs>>(
+      {"BroadcastArgs", {"x: T", "y: T"}, {"z: T"}, {"T: {int32} = DT_INT32"}});
+  RegisterStep<Prod>(
+      {"Prod",
+       {"x: T", "axes: Tidx"},
+       {"y: T"},
+       {"T: {int32}", "Tidx: {int32, int64} = DT_INT32", "keep_dims: bool = false"}});
   RegisterComparison<std::less<>>("Less");
   RegisterComparison<std::less_equal<>>("LessEqual");
   RegisterComparison<std::greater<>>("Greater");

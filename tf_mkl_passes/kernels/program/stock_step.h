@@ -33,6 +33,16 @@ inline int64_t OnlyInteger(const Tensor& tensor) {
   return Sizes(tensor.As({1}))[0];
 }
 
+// For each axis of a tensor of this rank, whether it is listed. None may be listed twice.
+inline std::vector<bool> AxesIn(const Tensor& axes, int64_t rank) {
+  std::vector<bool> is_listed(rank);
+  for (int64_t axis : Sizes(axes.As({axes.size()}))) {
+    MKL_REQUIRE(!is_listed[AxisIn(axis, rank)], "An axis is listed twice");
+    is_listed[AxisIn(axis, rank)] = true;
+  }
+  return is_listed;
+}
+
 // A shape, for which TensorFlow also takes a scalar.
 inline Dims ShapeIn(const Tensor& tensor) {
   MKL_REQUIRE(size_t(tensor.size()) <= kMostAxes, "A shape has too many axes");

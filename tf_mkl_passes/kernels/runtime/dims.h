@@ -6,10 +6,11 @@
 #include <vector>
 
 #include "runtime/errors.h"
+#include "runtime/small_vector.h"
 
 namespace mkl {
 
-using Dims = std::vector<int64_t>;
+using Dims = SmallVector<int64_t, 5>;
 
 constexpr int64_t DivUp(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t RoundUp(int64_t a, int64_t b) { return DivUp(a, b) * b; }

@@ -20,6 +20,7 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/sizes.h"
 #include "simd/rows.h"
 #include "simd/norms.h"
+#include "simd/moves.h"
 #include "simd/bags.h"
 #include "simd/product.h"
 #include "simd/correlate.h"
@@ -31,8 +32,9 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 
 template <>
 const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
-    kTile,         Affine,    Unary,   Binary,          Within,      Multiply,     Correlate,
-    AddColumnDots, Depthwise, Pool,    MaxPoolGradient, BlendPixels, Exponentials, Overwrite,
-    LayerNorm,     Moments,   SumBags, Factorize,       FindZeros,   kWinograd};
+    kTile,        Affine,        Unary,      Binary,  Within,          Multiply,
+    Correlate,    AddColumnDots, Depthwise,  Pool,    MaxPoolGradient, BlendPixels,
+    Exponentials, Overwrite,     LayerNorm,  Moments, SumBags,         Factorize,
+    FindZeros,    Copy,          ReduceRows, Select,  kWinograd};
 
 }  // namespace mkl

@@ -68,6 +68,33 @@ enum class BinaryKind {
   kRelu6Grad,
   kTanhGrad,
   kSigmoidGrad,
+  // A comparison gives 1 or 0.
+  kEqual,
+  kNotEqual,
+  kLess,
+  kLessEqual,
+  kGreater,
+  kGreaterEqual,
+};
+
+enum class Reduction { kSum, kMax, kMin };
+
+// A matrix whose elements lie at any distances. A stride of 0 broadcasts.
+template <typename T>
+struct Strided {
+  T* data;
+  int64_t row_stride, column_stride;
+
+  // These are always inlined, as every function that the vector loops call must be.
+  __attribute__((always_inline)) Strided At(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column * column_stride, row_stride, column_stride};
+  }
+  __attribute__((always_inline)) Strided Transposed() const {
+    return {data, column_stride, row_stride};
+  }
+  __attribute__((always_inline)) operator Strided<const T>() const {
+    return {data, row_stride, column_stride};
+  }
 };
 
 template <typename T>
@@ -260,6 +287,13 @@ struct Kernels {
   void (*factorize)(const T* in, int64_t fields, int64_t width, T scale, bool sums, T* out);
   // For each row, whether it has a zero or a NaN.
   void (*find_zeros)(const T* in, int64_t rows, int64_t width, bool* found);
+  // The two must not overlap.
+  void (*copy)(Strided<const T> in, Strided<T> out, int64_t rows, int64_t columns);
+  // One result for each row. A NaN anywhere in the row gives NaN.
+  void (*reduce_rows)(Reduction, const T* in, int64_t stride, int64_t rows, int64_t columns,
+                      T* out);
+  // One row: x where the mask is not 0, and y elsewhere. Their column strides are 0 or 1.
+  void (*select)(const T* mask, Strided<const T> x, Strided<const T> y, T* out, int64_t size);
   const Winograd<T>* winograd;  // in the order of kWinogradTilings
 };
 

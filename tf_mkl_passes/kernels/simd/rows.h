@@ -95,14 +95,22 @@ void Binary(const BinaryRows<T>& given) {
       const T* y = b.y.data + row * b.y.row_stride;
       T* const out = b.out + row * b.columns;
       int64_t done = 0;
-      for (; !b.x.repeats && !b.y.repeats && done + 4 * kWidth <= b.columns; done += 4 * kWidth) {
-        Vec results[4];
-        MKL_UNROLL
-        for (int v = 0; v < 4; ++v)
-          results[v] = combine(Load(x + done + v * kWidth), Load(y + done + v * kWidth));
-        MKL_UNROLL
-        for (int v = 0; v < 4; ++v) Store(out + done + v * kWidth, results[v]);
-      }
+      auto in_fours = [&](auto left, auto right) MKL_LAMBDA {
+        for (; done + 4 * kWidth <= b.columns; done += 4 * kWidth) {
+          Vec results[4];
+          MKL_UNROLL
+          for (int v = 0; v < 4; ++v)
+            results[v] = combine(left(done + v * kWidth), right(done + v * kWidth));
+          MKL_UNROLL
+          for (int v = 0; v < 4; ++v) Store(out + done + v * kWidth, results[v]);
+        }
+      };
+      auto along = [](const T* p)
+                       MKL_LAMBDA { return [p](int64_t c) MKL_LAMBDA { return Load(p + c); }; };
+      auto same = [](const T* p)
+                      MKL_LAMBDA { return [v = Splat(*p)](int64_t) MKL_LAMBDA { return v; }; };
+      if (!b.x.repeats) b.y.repeats ? in_fours(along(x), same(y)) : in_fours(along(x), along(y));
+      if (b.x.repeats && !b.y.repeats) in_fours(same(x), along(y));
       EachVector(done, b.columns, [&](int64_t c, auto lanes) MKL_LAMBDA {
         const Vec left = b.x.repeats ? Splat(*x) : Load(x + c, lanes);
         const Vec right = b.y.repeats ? Splat(*y) : Load(y + c, lanes);
@@ -134,6 +142,18 @@ void Binary(const BinaryRows<T>& given) {
       return run([](Vec y, Vec d) MKL_LAMBDA { return d * (1.f - y * y); });
     case BinaryKind::kSigmoidGrad:
       return run([](Vec y, Vec d) MKL_LAMBDA { return d * y * (1.f - y); });
+    case BinaryKind::kEqual:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x == y ? Splat(1) : Vec{}; });
+    case BinaryKind::kNotEqual:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x != y ? Splat(1) : Vec{}; });
+    case BinaryKind::kLess:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x < y ? Splat(1) : Vec{}; });
+    case BinaryKind::kLessEqual:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x <= y ? Splat(1) : Vec{}; });
+    case BinaryKind::kGreater:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x > y ? Splat(1) : Vec{}; });
+    case BinaryKind::kGreaterEqual:
+      return run([](Vec x, Vec y) MKL_LAMBDA { return x >= y ? Splat(1) : Vec{}; });
   }
 }
 

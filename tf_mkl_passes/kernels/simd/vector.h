@@ -60,6 +60,24 @@ MKL_INLINE Vec Load(const T* p, int64_t lanes) {
 MKL_INLINE void Store(T* p, Vec v, int64_t lanes) {
   _mm512_mask_storeu_epi32(p, MaskOf(lanes), (__m512i)v);
 }
+#elif defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+MKL_INLINE Vec Load(const T* p, int64_t lanes) {
+  typedef int Words __attribute__((vector_size(32)));
+  const Words mask = Words{0, 1, 2, 3, 4, 5, 6, 7} < static_cast<int>(lanes * sizeof(T) / 4);
+  return (Vec)__builtin_ia32_maskloadd256(reinterpret_cast<const Words*>(p), mask);
+}
+
+// A masked store is slow on AMD's CPUs, so this stores halves, quarters and so on.
+MKL_INLINE void Store(T* p, Vec v, int64_t lanes) {
+  const T* from = reinterpret_cast<const T*>(&v);
+  MKL_UNROLL
+  for (int part = kWidth / 2; part > 0; part /= 2) {
+    if (!(lanes & part)) continue;
+    __builtin_memcpy(p, from, part * sizeof(T));
+    p += part, from += part;
+  }
+  if (lanes == kWidth) Store(p, v);
+}
 #else
 __attribute__((noinline)) Vec Load(const T* p, int64_t lanes) {
   Vec v = {};
