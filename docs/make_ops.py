@@ -31,6 +31,8 @@ float32, and also bfloat16 and float16 on CPUs that have those. The `strict` pro
 - `blocked` runs any other tree of element-wise ops and tiles as one `_MklFormula`, if it has at
   least 2,048 elements or lies between two kernels. Where a gradient flows, a formula can end in a
   sum over channels, and a dense layer's weight gradient is `_MklConvFilterGrad`.
+- At inference, views, reductions, selects, gathers and segment sums join such trees, in a
+  [fusion](fusions.md#fusions).
 """
 SCALES = """\
 ## Scales and shifts

@@ -427,6 +427,51 @@ class Grower:
             lambda: tf.math.log(1 - tf.square(tf.tanh(z)) + 1e-6),
         )()
 
+    def moved(self, x):
+        """Views and joins that keep the channels, which a fusion takes."""
+        c = x.shape[3]
+        halves = tf.reshape(tf.concat([x, -x], -1), [*tf.unstack(tf.shape(x)[:3]), 2, c])
+        shuffled = tf.reshape(
+            tf.transpose(halves, [0, 1, 2, 4, 3]), [*tf.unstack(tf.shape(x)[:3]), 2 * c]
+        )
+        return self.pick(
+            shuffled[..., c:] * shuffled[..., :c],
+            tf.roll(x, [1, -2], [1, 2]) + tf.reverse(x, [3]),
+            x - tf.reduce_max(x, self.pick(1, 3), keepdims=True) * 0.5,
+        )
+
+    def scored_attention(self, x):
+        """Scores that only a fusion can compute: capped, or with a term for each offset."""
+        q, k = self.project(x, 8), self.project(x, 8)
+        scores = tf.einsum("bhic,bhjc->bhij", q, k) / 3
+        places = tf.range(tf.shape(x)[2])
+        offsets = tf.clip_by_value(places[:, None] - places, -2, 2) + 2
+        by_offset = tf.einsum("bhic,bhrc->bhir", q, k[:, :, :1] * self.noise(5, 8))
+        relative = tf.gather(by_offset, tf.broadcast_to(offsets, tf.shape(scores)), batch_dims=3)
+        scores = self.pick(2 * tf.tanh(scores / 2), scores + relative)
+        return tf.einsum("bhij,bhjc->bhic", tf.nn.softmax(scores), x)
+
+    def messages(self, x):
+        """Each example hears from the one before it, and from the first."""
+        count = tf.shape(x)[0]
+        senders = tf.concat([tf.maximum(tf.range(count) - 1, 0), tf.zeros([count], tf.int32)], 0)
+        receivers = tf.tile(tf.range(count), [2])
+        return tf.math.unsorted_segment_sum(tf.tanh(tf.gather(x, senders)), receivers, count)
+
+    def known(self, x):
+        """A table that follows from a size, and a kernel that follows from weights."""
+        c = x.shape[3]
+        table = tf.sin(tf.cast(tf.range(tf.shape(x)[2]), tf.float32)[:, None] * self.noise(c))
+        return (x + table) @ (self.weights(c, c) + self.weights(c, 2) @ self.weights(2, c))
+
+    def known_condition(self, x):
+        is_odd = tf.equal(tf.shape(x)[3] % 2, 1)
+        return tf.cond(is_odd, lambda: tf.tanh(x), lambda: tf.concat([x[..., 1:], x[..., :1]], -1))
+
+    def decoded(self, x):
+        pixels = tf.cast(self.counts * 80, tf.uint8)
+        return tf.image.resize(self.pick(pixels, tf.cast(pixels, tf.float32)), (5, 11)) / 255
+
     def layers(self):
         return (
             [self.conv] * 3
@@ -455,7 +500,8 @@ LAYERS = [
     *"stock bottleneck downsample attention channels_first late_bias zeros_read".split(),
     *"masked_attention high_rank volume sequence atrous transposed resize group_norm".split(),
     *"rms_norm chain folded_heads grouped_heads recurrent lookup interact".split(),
-    *"masked_fill checked two_transposes".split(),
+    *"masked_fill checked two_transposes moved scored_attention messages known".split(),
+    *"known_condition decoded".split(),
 ]
 
 

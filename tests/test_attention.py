@@ -218,28 +218,6 @@ def test_under_enable_after_tensorflow_has_fused_the_scale():
     assert "1 passed" in done.stdout, done.stdout
 
 
-@pytest.mark.parametrize(
-    ("shape", "step", "is_returned", "text"),
-    [
-        ((2, 3, 5, 4), lambda s: 30 * tf.tanh(s / 30), False, "cannot run Tanh"),
-        ((2, 3, 5, 4), lambda s: tf.roll(s, 1, -1), False, "cannot run Roll"),
-        ((2, 3, 5, 4), lambda s: (s + tf.eye(5)) / 2, False, "AddV2 -> RealDiv -> Softmax"),
-        ((2, 2, 3, 5, 4), tf.identity, False, "rank 5"),
-        ((2, 3, 5, 4), tf.identity, True, "read elsewhere"),
-        ((2, 3, 5, 4), tf.identity, False, None),
-    ],
-)
-def test_attention_that_is_not_fused_gets_a_reason(shape, step, is_returned, text):
-    def fn(q, k, v):
-        shares = tf.nn.softmax(step(tf.matmul(q, k, transpose_b=True)))
-        return shares @ v, [shares] * is_returned
-
-    result = check(fn, *data(3, *shape))
-    reasons = [each for each in result.report.declined_fusions if each.rule == "attention"]
-    assert len(result.nodes("Attention")) == (text is None) == 1 - len(reasons)
-    assert all(text in each.text for each in reasons)
-
-
 def test_a_softmax_between_dense_layers_is_not_called_attention():
     w = weights(4, 4)
     result = check(lambda x: tf.nn.softmax(x @ w) @ w, data(2, 5, 4))

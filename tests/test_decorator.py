@@ -380,7 +380,7 @@ def test_vector_math_sees_each_update(shape):
     def fn(x):
         mean, variance, offset, scale = (tf.reshape(v, shape) for v in vectors)
         y = tf.nn.batch_normalization(layer(x), mean, variance, offset, scale, 1e-3)
-        return y, tf.sin(tf.math.rsqrt(variance + 1e-3) * scale)
+        return y, tf.atan2(tf.math.rsqrt(variance + 1e-3) * scale, x[0, 0, 0, :1])
 
     rewritten, x = mkl.function(fn), tf.constant(data(2, 4, 4, 5))
     for vector in vectors:

@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,10 @@ def test_the_page_of_ops_is_up_to_date():
     docs = EXAMPLES.with_name("docs")
     generated = runpy.run_path(str(docs / "make_ops.py"))["page"]()
     assert (docs / "ops.md").read_text(encoding="utf-8") == generated, "run `make docs`"
+
+
+def test_an_installed_copy_gets_every_package():
+    root = Path(__file__).parents[1]
+    listed = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = (path.parent for path in root.glob("tf_mkl_passes/**/__init__.py"))
+    assert {".".join(folder.relative_to(root).parts) for folder in folders} <= {*listed}

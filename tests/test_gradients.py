@@ -303,7 +303,7 @@ def test_formulas_pass_nan_and_inf_as_tensorflow_does():
 
 
 @pytest.mark.blocked
-def test_formulas_respect_the_allow_list_and_sum_only_in_training():
+def test_formulas_respect_the_allow_list_and_leave_sums_at_inference_to_fusions():
     def fn(x):
         return tf.raw_ops.ReluGrad(gradients=x * 2.0, features=x)
 
@@ -314,7 +314,7 @@ def test_formulas_respect_the_allow_list_and_sum_only_in_training():
         "not-allowed"
     }
     inference = check(lambda x: tf.reduce_sum(x * x - x, 0), x)
-    assert formula_ops(inference) == [["Mul", "Sub"]] and inference.ops["Sum"] == 1
+    assert inference.compute == {"_Fusion": 1}
     assert_same(fn(x[:2]), mkl.function(fn)(x[:2]))
 
 

@@ -109,7 +109,7 @@ def calls_in(graph_def, feeds):
         tf.import_graph_def(graph_def, name="")
         session.run([op for op in graph.get_operations() if op.name == "init"])
         nodes = [op for op in graph.get_operations() if op.type in LIBRARY_OPS]
-        nodes = [op for op in nodes if op._control_flow_context is None]
+        nodes = [op for op in nodes if op._control_flow_context is None and op.inputs]
 
         def value(x):
             is_variable = x.dtype == tf.resource

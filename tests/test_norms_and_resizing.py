@@ -114,10 +114,27 @@ def test_resizing(op, flag):
     assert fast.explain().report.ops_after["_MklResize"] == 1
 
 
+@pytest.mark.parametrize("size", [(5, 40), (31, 23), (64, 3), (1, 1)])
+@pytest.mark.parametrize("shape", [(2, 31, 23, 3), (0, 4, 4, 3), (1, 1, 9, 1)])
+def test_a_decoded_image_is_resized_from_its_bytes(shape, size):
+    pixels = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+    def fn(x):
+        floats = tf.cast(x, tf.float32)
+        return [
+            tf.image.resize(x, size),
+            *(tf.image.resize(floats, size, m) for m in ("bilinear", "nearest")),
+        ]
+
+    assert check(fn, pixels, shapes=[[None] * 4]).compute == {"_ResizeBytes": 3}
+
+
 def test_resizing_that_is_left():
-    assert check(lambda x: tf.image.resize(x, [4, 4]), np.ones((1, 2, 2, 1), "uint8")).refused(
-        "ResizeBilinear"
+    pixels = np.ones((1, 2, 2, 1), "uint8")
+    assert check(lambda x: tf.image.resize(x, [4, 4], "nearest"), pixels).refused(
+        "ResizeNearestNeighbor"
     )
+    assert check(lambda x: tf.image.resize(x, [4, 4]), np.int16(pixels)).refused("ResizeBilinear")
     for axes in [(1, 3), (1, 1)]:
         result = check(
             lambda x, a=axes: tf.repeat(tf.repeat(x, 2, a[0]), 2, a[1]), data(1, 2, 3, 4)

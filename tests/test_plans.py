@@ -231,7 +231,8 @@ def test_every_op_is_described_without_any_shape():
         ATTENTION: {"num_args": 0},
         **{f"_MklBlocked{kind}Pool": {"ksize": [2, 2]} for kind in ("Max", "Avg")},
     }
-    for op in LIBRARY_OPS - {programs.PROGRAM, programs.STATEFUL_PROGRAM, programs.LOOP}:
+    holders = {programs.PROGRAM, programs.STATEFUL_PROGRAM, programs.LOOP}
+    for op in LIBRARY_OPS - holders - {"_MklFusion", "_MklFusedAttention", "_MklMemo"}:
         node = v1.NodeDef(
             op=op, attr=ops.encode(op, T=tf.float32, **least(op) | required.get(op, {}))
         )

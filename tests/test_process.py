@@ -94,6 +94,7 @@ print(names().count("tf_mkl_worker"))
 @pytest.mark.slow
 def test_the_kernels_elsewhere(environment):
     files = ["fusion", "cheap_ops", "edge_values", "transformers", "restructuring", "gradients"]
+    files += ["fusions"]
     paths = [Path(__file__).with_name(f"test_{name}.py") for name in files]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-k", "not native", *paths]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)

@@ -48,7 +48,7 @@ def test_a_stock_op_splits_a_program_and_inner_values_can_be_results():
     def fn(x):
         inner = tf.nn.leaky_relu(first(x), 0.3)
         y = tf.nn.max_pool(second(inner), 2, 1, "SAME")
-        turned = tf.reverse(y, [1], name="turned")
+        turned = tf.cumsum(y, 1, name="turned")
         return inner, y, tf.nn.avg_pool(third(turned) * inner, 2, 1, "SAME")
 
     function = mkl.function(fn, input_signature=[tf.TensorSpec((None, 6, 7, 5))])
@@ -60,7 +60,7 @@ def test_a_stock_op_splits_a_program_and_inner_values_can_be_results():
     result = function.explain()
     assert "_MklProgram" not in our_ops(result.graph_def.node)
     assert [(s.node, s.code) for s in result.report.splits] == [("turned", "splits-program")]
-    assert "ReverseV2 splits a program: no program has a step" in str(result.report)
+    assert "Cumsum splits a program: no program has a step" in str(result.report)
 
 
 def test_results_do_not_share_planned_buffers_with_later_calls():

@@ -317,7 +317,7 @@ def compare_with_stock(seeds, training, wanted):
 def test_random_graphs(seeds):
     wanted = ["convolution", "dense", "pool", "pointwise", "stale", "refused", "not finite"]
     fused = "separable recurrence group-norm attention projections resize transposed-convolution"
-    fused += " lookup pairwise-dots factorization siblings"
+    fused += " lookup pairwise-dots factorization siblings fusion memo"
     compare_with_stock(seeds, False, [*wanted, *LAYERS, *([] if NATIVE_ONLY else fused.split())])
 
 

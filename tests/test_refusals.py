@@ -220,5 +220,6 @@ def test_every_candidate_is_accounted_for(target):
         *(n for r in report.rewrites for n in r.sources),
         *(r.node for r in report.refusals),
     ]
-    assert sorted(accounted) == sorted(node.name for node in graph_def.node if node.op in KERNELS)
+    candidates = {node.name for node in graph_def.node if node.op in KERNELS}
+    assert sorted(name for name in accounted if name in candidates) == sorted(candidates)
     assert all(refusal.advice for refusal in report.refusals)

@@ -96,7 +96,7 @@ def test_unknown_sizes_leave_nothing_stock(batch):
 
     w = weights(2, 2, 2, 3, 4)
     result = check(fn, data(batch, 3, 4, 5, 3), shapes=[(None, None, None, None, 3)])
-    assert result.compute.keys() == {"_BatchMatMulV2", "_Transpose", "_VolumeConv", "_AvgPool3D"}
+    assert result.compute.keys() == {"_Fusion", "_VolumeConv", "_AvgPool3D"}
 
 
 @pytest.mark.blocked
@@ -130,7 +130,7 @@ def test_two_transposes_become_one_or_none(second, shape, left, batch):
     def fn(x, y):
         return tf.transpose(tf.transpose(tf.sin(x), [0, 3, 1, 2]), second), y @ y
 
-    result = check(fn, data(batch, 3, 4, 5), data(8, 8), shapes=[shape, (8, 8)])
+    result = check(fn, data(batch, 3, 4, 5), data(8, 8), shapes=[shape, (8, 8)], target="native")
     assert len(result.nodes("Transpose")) == left
 
 

@@ -55,12 +55,30 @@ def test_einsum_projections(shape):
     assert not result.nodes("Add") or shape.count(None) > 1
 
 
-@pytest.mark.parametrize("equation", ["abc,dc->abd", "abc,cd->adb", "abc,cd->ad", "abc,cc->abc"])
+@pytest.mark.parametrize("equation", ["abc,cd->adb", "abc,cd->ad", "abc,cc->abc"])
 @pytest.mark.blocked
 def test_other_einsums_are_not_projections(equation):
     w = weights(12, 12)
     result = check(lambda x: tf.einsum(equation, x, w), data(2, 5, 12), shapes=[(None, 5, 12)])
-    assert result.ops["_MklEinsum"] == 1
+    assert result.ops["_MklEinsum"] + result.ops["_MklFusion"] == 1
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape"),
+    [("abcd,ecd->abe", (7, 3, 4)), ("abcd,dec->abe", (4, 7, 3)), ("abcd,fde->abcef", (2, 4, 5))],
+)
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.blocked
+def test_weights_with_their_axes_in_any_order_make_a_projection(equation, shape, live):
+    w = tf.Variable(weights(*shape)) if live else weights(*shape)
+    result = check(lambda x: tf.einsum(equation, x, w), data(2, 5, 3, 4), shapes=[(None, 5, 3, 4)])
+    assert result.ops["_MklDense"] == 1 and not result.nodes("Transpose")
+
+
+@pytest.mark.blocked
+def test_a_transposed_live_table_is_read_where_it_lies():
+    table = tf.Variable(weights(9, 4))
+    assert check(lambda x: x @ tf.transpose(table), data(2, 5, 4)).compute == {"_Dense": 1}
 
 
 def moments_norm(x, scale, bias):
@@ -149,7 +167,8 @@ def test_attention_that_cannot_be_fused(options):
         return output if options else (output, weights)
 
     result = check(fn, *data(3, 2, 5, 3, 4), data(5), **options)
-    assert not result.ops["_MklAttention"] and result.ops["_MklRowSoftmax"] == 1
+    assert not result.ops["_MklAttention"]
+    assert result.ops["_MklFusedAttention"] == bool(options)  # which keeps the order of the ops
 
 
 @pytest.mark.blocked

@@ -13,7 +13,7 @@ from .graph.families import LOOPS
 from .graph.ir import Graph
 from .graph.module import Module
 from .ops import KERNEL_OPS, KERNELS, LIBRARY_OPS, PATTERN_OPS
-from .passes import inlining, pipeline
+from .passes import conditionals, inlining, pipeline
 from .passes.schedule import sharing, unpacking
 from .rewriting.refusals import Decline
 from .targets.gates import JIT_COMPILE, is_compiled, on_cpu
@@ -107,12 +107,15 @@ def _lower(
     if origin in (Origin.TRACE, Origin.FILE):
         stale = recorded_shapes.drop_stale(module, KERNEL_OPS, traced=origin is Origin.TRACE)
     wanted = {*KERNELS, *LOOPS, *PATTERN_OPS, *(op for rule in target.rules for op in rule.ops)}
-    chosen = set()
+    chosen, folded = set(), Counter[Graph]()
     for graph in [graph for graph in graphs if graph.name not in barred]:
         inlining.apply(graph, target, module.definitions)
         if graph is module.main or any(node.op in wanted for node in graph.nodes.values()):
             chosen.add(graph)
-            report.refusals += pipeline.infer_shapes(graph, afresh=graph in stale)
+            report.refusals += (problems := pipeline.infer_shapes(graph, afresh=graph in stale))
+            while not problems and (count := conditionals.fold(graph)):
+                folded[graph] += count
+                problems = pipeline.infer_shapes(graph, afresh=True)
     exactness.mark(graphs, lambda node: [module.functions[name] for name in module.callees(node)])
     _mark_training(module, graphs[1:] if origin is Origin.FILE else graphs, graphs)
 
@@ -122,9 +125,11 @@ def _lower(
             continue
         if reason := barred.get(graph.name):
             refuse_all(graph, reason, report)
-        elif graph in chosen and _lower_one(module, graph, target, report) and graph in stale:
-            text = "the recorded shapes may not follow from the inputs', so only ranks are used"
-            report.refusals.append(Refusal("shapes", "", "", "stale-shapes", text, graph.name))
+        elif graph in chosen and _lower_one(module, graph, target, report):
+            report.simplifications += Counter({"fold-conditional": folded[graph]})
+            if graph in stale:
+                text = "the recorded shapes may not follow from the inputs', so only ranks are used"
+                report.refusals.append(Refusal("shapes", "", "", "stale-shapes", text, graph.name))
         is_called |= _callees(module, [module.functions.get(graph.name, module.main)])
 
 

@@ -19,6 +19,9 @@ from .cancellation import Cancellations
 NONE = Exactness(0)
 FAR_ZEROS, ZEROS, VALUES = Exactness.FAR_ZEROS, Exactness.ZEROS, Exactness.VALUES
 BITS = Exactness.BITS
+_ALL = (~NONE).value
+# A kernel that holds other ops lists here what those ask of each input, for a second rewrite.
+INPUT_NEEDS = "_mkl_input_needs"
 AMPLIFIED = Decline(
     "exact-values", "a comparison, rounding, root, logarithm or division reads the result"
 )
@@ -48,6 +51,10 @@ _SUMS = ("Add", "AddV2", "AddN", "Sub", "BiasAdd")
 _NEVER_ZERO = ("Exp", "Sigmoid", "Softmax", "LogSoftmax", "Softplus", "Cos", "Cosh", "Erfc")
 _READS_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 _VIEWS = ("Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "Cast", "Enter")
+_KEEP_POSITIVE = tuple(
+    "Identity Reshape Squeeze ExpandDims Transpose StridedSlice GatherV2 Sum Mean "
+    "UnsortedSegmentSum".split()
+)
 # A shift of this size hides the noise around a zero, and a factor of this size shows it.
 _LEAST_SHIFT, _LARGE_FACTOR = 1e-4, 1e3
 
@@ -109,6 +116,7 @@ class _Survey:
         self._calls: set[Node] = set()
         self._summaries: set[Node] = set()  # the same for every pixel: weights, sizes, statistics
         self._huge: set[Node] = set()  # an inverse of what may be zero, or a multiple of one
+        self._positive_sums: set[Node] = set()  # an exponential, or a sum of those
         self._cancellations = Cancellations(_constant)
         for graph in graphs:
             folding.mark_weights(graph)
@@ -140,6 +148,8 @@ class _Survey:
 
     def _classify(self, node: Node) -> None:
         operands = [value.node for value in node.inputs]
+        if node.op == "Exp" or (node.op in _KEEP_POSITIVE and operands[0] in self._positive_sums):
+            self._positive_sums.add(node)
         derived = operands and not node.fed and all(each in self._summaries for each in operands)
         if node.is_weight or derived or node.op in _READS_NO_VALUES or _sums_an_image(node):
             self._summaries.add(node)
@@ -165,6 +175,8 @@ class _Survey:
 
     def _demands(self, node: Node) -> Iterator[tuple[Value, Exactness]]:
         """What the node itself asks of its inputs."""
+        needs = node.attr(INPUT_NEEDS, [])
+        yield from zip(node.inputs, (Exactness(need & _ALL) for need in needs), strict=False)
         target = node.attr("DstT") if node.op == "Cast" else None
         if _chooses_a_gradient(node):
             yield from ((value, ZEROS) for value in node.inputs)
@@ -176,7 +188,9 @@ class _Survey:
             yield node.inputs[_SWITCHES[node.op]], ZEROS
         elif node.op in _SINGULAR and not self._is_polynomial(node):
             operand = node.inputs[_SINGULAR[node.op]]
-            if operand.node not in self._summaries:
+            # The relative error of a sum of exponentials stays small in its inverse.
+            is_benign = node.op in (*_DIVISIONS, *_INVERSES) and operand.node in self._positive_sums
+            if operand.node not in self._summaries and not is_benign:
                 yield self._unguarded(operand)
             yield from self._magnified(node, operand)
         if node.op in ("Mul", *_DIVISIONS):

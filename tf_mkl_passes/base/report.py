@@ -145,14 +145,23 @@ class Report:
         return "\n".join(lines)
 
 
+@dataclasses.dataclass(frozen=True)
+class ExampleCall:
+    """What it takes to time a decorated function, and each node of its graph."""
+
+    feeds: Mapping[str, Any]  # the value for each placeholder
+    fetches: Sequence[str]
+    stock: Callable[[], object]
+    rewritten: Callable[[], object]
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
     """A rewritten `GraphDef` and its report."""
 
     graph_def: Any
     report: Report
-    # The value for each placeholder, and the tensors to fetch, if those are known.
-    _call: tuple[Mapping[str, Any], Sequence[str]] | None = None
+    _call: ExampleCall | None = None
 
     # The package sets this, since drawing needs parts that build on this one.
     _draw: ClassVar[Callable[[Result], str]]

@@ -1,7 +1,8 @@
 """Evaluates cheap ops on NumPy arrays."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,37 @@ def _gather(node: Node, x: Array, indices: Array, axis: Array) -> Array:
 
 def _cast(node: Node, x: Array) -> Array:
     dtype = np.dtype(node.attr("DstT").as_numpy_dtype)
-    if node.attr("Truncate") or (x.dtype.kind == "f" and dtype.kind != "f"):
+    # These limits leave out NaN, and the denormal numbers that TensorFlow takes for zeros.
+    is_ordinary = ((x == 0) | ((np.abs(x) > 1e-30) & (np.abs(x) < 2**31))).all()
+    if node.attr("Truncate") or (x.dtype.kind == "f" and dtype.kind != "f" and not is_ordinary):
         raise ValueError("out-of-range values differ from platform to platform")
     return x.astype(dtype)
+
+
+def _on_integers(function: Callable[..., Any], divides: bool = False) -> Callable[..., Any]:
+    """For floats, NumPy and TensorFlow differ in the last digit, or on NaN and denormal numbers."""
+
+    def evaluate(node: Node, *arrays: Array) -> Any:
+        if arrays[0].dtype.kind == "f" or (divides and not arrays[1].all()):
+            raise ValueError("TensorFlow may give another result, or refuse")
+        return function(*arrays)
+
+    return evaluate
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def evaluate(node: Node, x: Array, axes: Array) -> Any:
+        options = {"axis": tuple(axes.ravel()), "keepdims": node.attr("keep_dims")}
+        return _on_integers(functools.partial(function, **options))(node, x)
+
+    return evaluate
+
+
+def _range(start: Array, limit: Array, step: Array) -> Array:
+    count = (int(limit) - int(start)) / int(step) if step else -1
+    if not 0 <= count <= 1 << 16 or start.ndim + limit.ndim + step.ndim:
+        raise ValueError("TensorFlow refuses it, or it would make the graph large")
+    return np.arange(int(start), int(limit), int(step), dtype=start.dtype)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,21 +101,49 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
     "BroadcastTo": _plain(np.broadcast_to),
     "Cast": _cast,
 }
-_FOLDED_TYPES = ("float32", "float64", "int32", "int64")
+# The rest of the arithmetic and the logic that models do on their sizes.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "Range": _on_integers(_range),
+    "FloorDiv": _on_integers(np.floor_divide, divides=True),
+    "FloorMod": _on_integers(np.mod, divides=True),
+    "Abs": _on_integers(np.abs),
+    "Floor": _plain(np.floor),
+    "Ceil": _plain(np.ceil),
+    "Equal": _on_integers(np.equal),
+    "NotEqual": _on_integers(np.not_equal),
+    "Less": _on_integers(np.less),
+    "LessEqual": _on_integers(np.less_equal),
+    "Greater": _on_integers(np.greater),
+    "GreaterEqual": _on_integers(np.greater_equal),
+    "LogicalAnd": _plain(np.logical_and),
+    "LogicalOr": _plain(np.logical_or),
+    "LogicalNot": _plain(np.logical_not),
+    "SelectV2": _plain(np.where),
+    "Min": _reduction(np.min),
+    "Max": _reduction(np.max),
+    "All": _reduction(np.all),
+    "Any": _reduction(np.any),
+}
+FOLDED_OPS = EVALUATORS | _ON_SIZES
+_FOLDED_TYPES = ("float32", "float64", "int32", "int64", "bool")
 
 
 def evaluate(node: Node) -> Array | None:
     """The node's value, if its inputs are constants and NumPy gives what TensorFlow would."""
-    dtype = node.output.dtype if node.op in EVALUATORS else None
-    if dtype is None or not all(value.is_constant for value in node.inputs):
+    if node.op not in FOLDED_OPS or not all(value.is_constant for value in node.inputs):
         return None
-    if any(
+    return evaluate_on(node, [value.node.array for value in node.inputs])
+
+
+def evaluate_on(node: Node, arrays: Sequence[Array]) -> Array | None:
+    dtype = node.output.dtype if node.op in FOLDED_OPS else None
+    if dtype is None or any(
         v.dtype is None or v.dtype.name not in _FOLDED_TYPES for v in [node.output, *node.inputs]
     ):
         return None
     try:
         with np.errstate(all="ignore"):
-            result = np.asarray(EVALUATORS[node.op](node, *(v.node.array for v in node.inputs)))
+            result = np.asarray(FOLDED_OPS[node.op](node, *arrays))
     except (ValueError, IndexError, TypeError):
         return None  # TensorFlow will run the node, and report the error if it is one
     return result if result.dtype == dtype.as_numpy_dtype else None

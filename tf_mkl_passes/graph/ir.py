@@ -100,6 +100,7 @@ class Node:
         self.proto: Any = None  # the NodeDef it was read from
         self.fed = False  # callers may replace its value
         self.is_weight = False  # computed from constants and variables alone
+        self.is_memoized = False  # computed from weights and sizes alone, and about to be kept
         # It may refuse its input at run time, until graph/sizes.py proves that it cannot.
         self.checks_sizes = op in ("Reshape", "Squeeze")
         # It changes gradients, as StopGradient does, or an op that did was dropped before it.

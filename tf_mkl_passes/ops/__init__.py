@@ -10,6 +10,7 @@ from ..targets.table import (
     KERNELS,
     LAYOUT_OPS,
     LIBRARY_OPS,
+    NARROWABLE_OPS,
     NATIVE_OPS,
     PATTERN_OPS,
     PURPOSES,
@@ -20,8 +21,10 @@ from . import (
     convolution,
     dense,
     elementwise,
+    fusions,
     interactions,
     lookups,
+    memos,
     norms,
     pooling,
     precision,
@@ -33,11 +36,13 @@ from . import (
 
 __all__ = [
     "FAMILIES",
+    "FUSED_OPS",
     "HEAVY_OPS",
     "KERNELS",
     "KERNEL_OPS",
     "LAYOUT_OPS",
     "LIBRARY_OPS",
+    "NARROWABLE_OPS",
     "NATIVE_OPS",
     "PATTERN_OPS",
     "PURPOSES",
@@ -46,9 +51,12 @@ __all__ = [
     "programs",
 ]
 
+FUSED_OPS = fusions.steps.OPS  # the stock ops that a fusion can hold
+
 # Within a stage, the families run in this order.
 FAMILIES = [
-    *(module.FAMILY for module in (convolution, dense, pooling, norms, attention, elementwise)),
+    *(module.FAMILY for module in (convolution, dense, pooling, norms, fusions, attention)),
+    *(module.FAMILY for module in (memos, elementwise)),
     *(module.FAMILY for module in (interactions, lookups, updates, resizing, recurrence)),
     *(module.FAMILY for module in (quantized, precision)),
 ]

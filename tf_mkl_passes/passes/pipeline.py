@@ -122,6 +122,7 @@ PHASES = [
             _families(Stage.WIDEN),
             tidy.simplify_after_widening,
             shape_arithmetic.apply,
+            tidy.fold_sizes,
             _families(Stage.LOOPS),
             channels_last.apply,
             _families(Stage.CANONICAL),
@@ -134,13 +135,14 @@ PHASES = [
     ),
     Phase(
         "fuse",
-        [*map(_families, (Stage.QUANTIZED, Stage.BLOCKS, Stage.LAYERS))],
+        [*map(_families, (Stage.QUANTIZED, Stage.KNOWN, Stage.BLOCKS, Stage.MEMOS, Stage.LAYERS))],
         _unexplained_kernel,
     ),
     Phase(
         "lower",
         [
             _single_ops_before_formulas,
+            _families(Stage.FUSIONS),
             _families(Stage.FORMULAS),
             _families(Stage.SINGLE_OPS, Stage.RENAMES),
         ],

@@ -114,10 +114,31 @@ class Editor:
         self.reroute(node.output.uses, node.inputs[0])
         self.graph.remove(node)
 
-    def inline(self, call: Node, body: Graph) -> None:
-        """Puts a copy of a body without effects in the place of a call that is not fetched."""
-        graph = self.graph
-        values = {n.output: value for n, value in zip(body.arguments, call.inputs, strict=True)}
+    def pass_through(self, node: Node, result: Value, value: Value) -> Node:
+        """Replaces a node whose one live result is always this value by an Identity.
+
+        Whatever reads its other results must be removed too.
+        """
+        same = self._stand_in(f"{node.name}/taken", node, [value], ())
+        same.add_controls(node.controls)
+        self.reroute(result.uses, same.output)
+        move_waiters(node, [same])
+        self.graph.remove(node)
+        return same
+
+    def remove_all(self, nodes: Iterable[Node]) -> None:
+        """Removes nodes that never run, and whose results only they read."""
+        for node in nodes:
+            self.release_waiters(node)
+            self.graph.remove(node)
+
+    def inline(self, call: Node, body: Graph, arguments: Sequence[Value] | None = None) -> None:
+        """Puts a copy of a body without effects in the place of a call that is not fetched.
+
+        Its arguments are all of the call's inputs, unless they are given.
+        """
+        graph, arguments = self.graph, call.inputs if arguments is None else arguments
+        values = {n.output: value for n, value in zip(body.arguments, arguments, strict=True)}
         results = [value.before("Identity") for value in body.sink.inputs]
         needed = reach((value.node for value in results), Node.data_producers)
         done = graph.add(Node(call.name, "NoOp", {}, call.device))

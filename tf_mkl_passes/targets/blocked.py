@@ -18,7 +18,7 @@ from ..rewriting.builder import Builder
 from ..rewriting.engine import Build
 from ..rewriting.refusals import Decline, unsupported
 from . import specs
-from .table import KERNELS, LAYOUT_OPS, ONE_FOR_ONE
+from .table import KEEPS_RESULTS, KERNELS, LAYOUT_OPS, ONE_FOR_ONE
 
 PLAIN_INPUT = Decline("plain-input", "no input comes from a layout-dependent op")
 
@@ -35,10 +35,12 @@ def buffer_owner(value: Value) -> Node:
 def has_stable_buffer(value: Value) -> bool:
     """Whether the tensor keeps its address exactly as long as it keeps its content.
 
-    That holds for constants and resource variables, but not for ref variables or fed arrays.
+    That holds for constants, resource variables and what is kept of those, but not for ref
+    variables or fed arrays.
     """
     owner = buffer_owner(value)
-    return owner.op in ("Const", "ReadVariableOp") and not owner.fed
+    is_kept_weight = owner.op in KEEPS_RESULTS and owner.is_weight
+    return (owner.op in ("Const", "ReadVariableOp") or is_kept_weight) and not owner.fed
 
 
 def should_cache_packed_weights(weights: Value) -> bool:

@@ -26,6 +26,7 @@ _QUANTIZED_TYPE_ATTRS = (
     "out_type",
 )
 JIT_COMPILE = Decline("jit-compile", "XLA compiles it, and has no oneDNN ops")
+_MEMOIZED = Decline("unsupported", "it depends only on weights and sizes")
 _CANCELLATION = Decline(
     "cancellation",
     "it feeds a saturated curve whose last digit a logarithm, root or division magnifies",
@@ -49,6 +50,8 @@ def reason_to_stay_stock(node: Node) -> Decline | None:
     """What keeps a node out of every kernel, whatever its op."""
     if Exactness.BITS in node.exactness:
         return _CANCELLATION
+    if node.is_memoized:
+        return _MEMOIZED
     if not on_cpu(node):
         return Decline("device", f"it is placed on {node.device}")
     return JIT_COMPILE if is_compiled(node.attrs) else None

@@ -5,7 +5,7 @@ inputs and `_Retval` nodes for its results. kernels/program/loading.cc reads and
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -34,12 +34,17 @@ def is_small_constant(value: Value) -> bool:
     return is_known and (shapes.size(value) or 0) * value.dtype.size <= _LARGEST_EMBEDDED_BYTES  # type: ignore[union-attr]
 
 
-def _stored(
-    prefix: str, inputs: Sequence[Sequence[Value]], steps: Sequence[Node], results: Sequence[Value]
+def stored_steps(
+    prefix: str,
+    inputs: Sequence[Sequence[Value]],
+    steps: Sequence[Node],
+    results: Sequence[Value],
+    adjust: Callable[[Node, Any], None] = lambda node, proto: None,
 ) -> dict[str, Any]:
     """The attributes that hold a program. Each of its inputs stands for all of the values given.
 
-    A small constant that the steps read need not be listed among them.
+    A small constant that the steps read need not be listed among them. `adjust` may change the
+    `NodeDef` of each step.
     """
     graph_def, inside = tf.compat.v1.GraphDef(), {*steps}
     names: dict[Value, str] = {}
@@ -63,6 +68,8 @@ def _stored(
             tensor = proto.attr["value"].tensor
             kept = {"dtype": tensor.dtype, "tensor_shape": tensor.tensor_shape}
             tensor.CopyFrom(type(tensor)(**kept, tensor_content=node.array.tobytes()))
+        else:
+            adjust(node, proto)
     for index, value in enumerate(results):
         attrs = ops.encode("_Retval", T=value.dtype.base_dtype, index=index)  # type: ignore[union-attr]
         graph_def.node.add(name=f"result {index}", op="_Retval", input=[name(value)], attr=attrs)
@@ -70,7 +77,7 @@ def _stored(
     return {f"{prefix}steps": content, f"{prefix}checksum": zlib.crc32(content)}
 
 
-def _holder(
+def holder(
     b: Builder, op: str, inputs: Sequence[Value], results: Sequence[Value], **attrs: Any
 ) -> Node:
     types = [[value.dtype.base_dtype for value in values] for values in (inputs, results)]  # type: ignore[union-attr]
@@ -86,8 +93,8 @@ def program(b: Builder, steps: Sequence[Node], results: Sequence[Value]) -> Node
     read = dict.fromkeys(v for step in steps for v in step.inputs if v.node not in inside)
     inputs = [value for value in read if not is_small_constant(value) or value.node.controls]
     is_stateful = any(ops.definition(step.op).is_stateful for step in steps)
-    attrs = _stored("", [[value] for value in inputs], steps, results)
-    return _holder(b, STATEFUL_PROGRAM if is_stateful else PROGRAM, inputs, results, **attrs)
+    attrs = stored_steps("", [[value] for value in inputs], steps, results)
+    return holder(b, STATEFUL_PROGRAM if is_stateful else PROGRAM, inputs, results, **attrs)
 
 
 class LoopPart(NamedTuple):
@@ -105,8 +112,8 @@ def loop(
     The inputs that the body changes come first.
     """
     firsts, inner = [first for first, _ in inputs], [values for _, values in inputs]
-    attrs = _stored("condition_", inner, *condition) | _stored("body_", inner, *body)
-    return _holder(b, LOOP, firsts, body.results, **attrs)
+    attrs = stored_steps("condition_", inner, *condition) | stored_steps("body_", inner, *body)
+    return holder(b, LOOP, firsts, body.results, **attrs)
 
 
 def stored_graphs(node_def: Any) -> Iterator[Any]:

@@ -21,8 +21,10 @@ FAMILY = Family(
     rules={Stage.BLOCKS: [rules.attention, rules.grouped_attention]},
     passes={
         Stage.HOIST: [_UNFOLD_HEADS],
-        Stage.BLOCKS: [unfused.record],
+        Stage.BLOCKS: [unfused.suspect],
         Stage.LAYERS: [rules.join_projections],
+        Stage.FUSIONS: [unfused.clear_fused],
     },
+    native_passes={Stage.BLOCKS: [unfused.suspect]},
     examples=[Example("_MklAttention _MklDense", _attention)],
 )

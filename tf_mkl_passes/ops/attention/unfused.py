@@ -2,17 +2,22 @@
 
 from collections.abc import Callable, Iterable
 
-from ...graph.families import ADDS, MATMULS
 from ...graph.ir import Node
 from ...graph.walks import reach
 from ...rewriting.refusals import Decline
+from ...targets.gates import reason_to_stay_stock
 from ...targets.table import HEAVY_OPS, KERNEL_OPS
 from ..family import Run
+from ..fusions import steps
+from ..fusions.lowering import FUSED_ATTENTION
 
-_PRODUCTS = ("Einsum", *MATMULS)
 _ENDS = ("Shape", "Size", "Softmax")
-# What the attention rules take between the products, in some places at least.
-_USUAL_STEPS = (*ADDS, *"AddN Sub Mul RealDiv SelectV2 Transpose".split())
+
+
+def _is_softmax(node: Node) -> bool:
+    """One that is written out has an exponential that is summed. One that is kept costs nothing."""
+    is_summed = any(reader.op == "Sum" for reader in node.data_readers())
+    return (node.op == "Softmax" or (node.op == "Exp" and is_summed)) and not node.is_memoized
 
 
 def _way_to_product(softmax: Node, step: Callable[[Node], Iterable[Node]]) -> list[Node]:
@@ -27,35 +32,44 @@ def _way_to_product(softmax: Node, step: Callable[[Node], Iterable[Node]]) -> li
         return others
 
     for node in reach([softmax], onward):
-        if node.op in _PRODUCTS and not any(value.node.is_weight for value in node.inputs):
+        if node.op in steps.PRODUCTS and not any(value.node.is_weight for value in node.inputs):
             return [*reach([node], lambda n: {came_from[n]} - {softmax})][::-1]
     return []
 
 
-def _reason(run: Run, softmax: Node, before: list[Node], after: list[Node]) -> Decline:
-    for node in [*after, *after[-1].readers()]:
-        rule, reason = run.engine.refusals.get(node, ("", None))
-        if rule == "attention" and reason:
-            return reason
-    steps = dict.fromkeys(node.op for node in [*before[-2::-1], *after[:-1]])
-    if unusual := [op for op in steps if op not in _USUAL_STEPS]:
-        cause = f"its kernel cannot run {', '.join(unusual)} between the two products"
-    elif any(len(node.output.uses) > 1 for node in [*before, softmax, *after[:-1]]):
-        text = "attention is not fused, since its scores or weights are also read elsewhere"
-        return Decline("other-reader", text)
-    elif (rank := softmax.output.rank) is None:
-        return Decline("unknown-shape", "attention is not fused, since its rank is not known")
-    elif rank not in (3, 4):
-        cause = f"its scores have rank {rank}, and its kernel takes 3 or 4"
-    else:
-        way = " -> ".join(node.op for node in [*before[::-1], softmax, *after])
-        cause = f"its kernel does not take {way} in this order, or with these operands"
-    return Decline("unsupported", f"attention is not fused, since {cause}")
+def _cause(run: Run, way: list[Node]) -> tuple[str, str]:
+    """The code and the words for the first obstacle between the two products."""
+    if not run.target.has_library:
+        return "no-kernel", "the native target has no kernel for it"
+    for node in way:
+        if problem := reason_to_stay_stock(node):
+            return problem.code, f"its {node.op} stays stock: {problem.text}"
+        if node.op not in steps.RENUMBERINGS and not run.gates.allows(node):
+            return "not-allowed", f"{node.op} is not on the allow-list"
+    if any(node.in_training for node in way):
+        return "other-reader", "a gradient reads its weights"
+    if lacking := [*dict.fromkeys(node.op for node in way if not steps.is_step(node))]:
+        return "unsupported", f"no kernel runs this {', '.join(lacking)} between the two products"
+    if not run.target.fuses_formulas:
+        return "unsupported", "a blocked layout has only the kernel for plain scores"
+    if any(node.controls or node.control_readers for node in way):
+        return "control-edge", "a control dependency ties an op between the two products"
+    if len({node.device for node in way}) > 1:
+        return "mixed-devices", "its ops are on different devices"
+    return "other-reader", "its scores or weights, or their shape, are also needed elsewhere"
 
 
-def record(run: Run) -> None:
-    for softmax in [node for node in run.graph.nodes.values() if node.op == "Softmax"]:
-        before = _way_to_product(softmax, lambda node: [value.node for value in node.inputs])
+def suspect(run: Run) -> None:
+    """Notes a reason while the ops are still there to look at. A fusion may yet take them."""
+    for softmax in [node for node in run.graph.nodes.values() if _is_softmax(node)]:
+        before = _way_to_product(softmax, Node.data_producers)
         if before and (after := _way_to_product(softmax, Node.readers)):
-            reason = _reason(run, softmax, before, after)
+            code, cause = _cause(run, [*reversed(before), softmax, *after])
+            reason = Decline(code, f"attention is not fused, since {cause}")
             run.report.declined_fusions.append(run.refusal(softmax, "attention", reason))
+
+
+def clear_fused(run: Run) -> None:
+    kernels = (node for node in run.graph.nodes.values() if node.op == FUSED_ATTENTION)
+    fused = {name for node in kernels for name in node.sources}
+    run.report.declined_fusions = [x for x in run.report.declined_fusions if x.node not in fused]

@@ -21,6 +21,7 @@ from ...targets.table import (
     EMPTY_UNSAFE,
     KERNELS,
     LAYOUT_OPS,
+    NARROWABLE_OPS,
     STAYS_STOCK,
     SUMS_OVER_BATCH,
     Row,
@@ -30,8 +31,15 @@ from ...targets.table import (
 from ..elementwise.lowering import FORMULA
 from ..windows import Window, spatial_attr, spatial_pads
 
-CONVOLUTION = kernel("_MklBlockedConv", "A 1-D or 2-D convolution with its epilogue", LAYOUT_OPS)
-CHAIN = kernel("_MklBlockedConvChain", "A depthwise convolution and its 1x1 neighbours", LAYOUT_OPS)
+CONVOLUTION = kernel(
+    "_MklBlockedConv", "A 1-D or 2-D convolution with its epilogue", LAYOUT_OPS, NARROWABLE_OPS
+)
+CHAIN = kernel(
+    "_MklBlockedConvChain",
+    "A depthwise convolution and its 1x1 neighbours",
+    LAYOUT_OPS,
+    NARROWABLE_OPS,
+)
 VOLUME = kernel("_MklVolumeConv", "A 3-D convolution with its epilogue")
 TRANSPOSED = kernel(
     "_MklTransposedConv",

@@ -13,10 +13,12 @@ FAMILY = Family(
             canonical.unwrap_tensordot,
             canonical.einsum_projection,
             canonical.single_matrix,
+            canonical.transposed_weights,
         ],
         Stage.HOIST: [canonical.hoist_bias],
         Stage.BLOCKS: [rules.dense_gradient],
-        Stage.LAYERS: [rules.dense, rules.other_product],
+        Stage.LAYERS: [rules.dense],
+        Stage.RENAMES: [rules.other_product],
     },
     passes={Stage.GROUPS: [groups.join_siblings]},
     examples=[

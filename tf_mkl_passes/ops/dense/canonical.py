@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
+import tensorflow as tf
 
-from ...graph import sizes
+from ...graph import shapes, sizes
 from ...graph.families import ADDS, BATCH_MATMULS, MATMULS
 from ...graph.ir import Node, Value
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Result, rule
-from ...rewriting.patterns import ANY, X, op, optional, tensor, weight
+from ...rewriting.patterns import ANY, X, constant, op, optional, tensor, weight
 
 
 def _keeps_rows(x: Value, reshape: Node) -> bool:
@@ -62,22 +63,44 @@ def single_matrix(node: Node, x: Value, w: Value) -> Result:
     )
 
 
-def _contracted_axes(equation: str) -> int:
-    """How many, if the first operand's last axes meet the second's first and none moves."""
+_TRANSPOSED = op("Transpose", weight("w"), constant("order")).kept()
+
+
+@rule("transposed-weights", op(MATMULS, X, _TRANSPOSED))
+def transposed_weights(node: Node, x: Value, w: Value, order: np.ndarray) -> Result:
+    """A product reads a matrix either way round, so a tied table needs no transposed copy."""
+    flag = "transpose_b" if node.op == "MatMul" else "adj_y"
+    if w.rank != 2 or order.tolist() != [1, 0] or w.dtype != tf.float32:
+        return None
+    return lambda b: b.like(node, [x, w], node.output.shape, **{flag: not node.attr(flag)})
+
+
+def _contraction(equation: str) -> tuple[int, list[int]]:
+    """How many of the first operand's last axes are summed over, if its others stay as they are.
+
+    Also returns the order of the second operand's axes that puts the summed ones first.
+    """
     operands, _, result = equation.replace("...", ".").partition("->")
     left, _, right = operands.partition(",")
     shared = "".join(label for label in left if label in right)
-    kept, added = left[: len(left) - len(shared)], right[len(shared) :]
-    in_order = (left, right, result) == (kept + shared, shared + added, kept + added)
+    kept = left[: len(left) - len(shared)]
+    added = result[len(kept) :]
+    fits = (left, sorted(right), result) == (kept + shared, sorted(shared + added), kept + added)
     labels = kept + shared + added
-    return len(shared) if in_order and "." not in right and len({*labels}) == len(labels) else 0
+    if not fits or "." in right or len({*labels}) != len(labels):
+        return 0, []
+    return len(shared), [right.index(label) for label in shared + added]
 
 
 @rule("einsum-projection", op("Einsum", X, weight("w")).where(lambda x, w: x.shape and w.is_static))
 def einsum_projection(node: Node, x: Value, w: Value) -> Result:
-    """An Einsum that contracts a tensor's last axes with a weight's first is a dense layer."""
-    count, shape = _contracted_axes(node.attr("equation")), x.shape or ()
-    given: tuple[int, ...] = w.shape  # type: ignore[assignment]
+    """An Einsum that contracts a tensor's last axes with a weight is a dense layer."""
+    (count, order), shape = _contraction(node.attr("equation")), x.shape or ()
+    if len(order) != w.rank:
+        return None
+    given: tuple[int, ...] = shapes.permuted(w.shape, order)  # type: ignore[assignment]
+    # A kernel reads a transposed matrix where it lies.
+    is_transposed = order[count:] + order[:count] == sorted(order) != order
     inner, outer, rows = given[:count], given[count:], shape[:-count]
     if not rows or shape[-count:] != inner or 0 in (*shape, *given):
         return None
@@ -94,8 +117,11 @@ def einsum_projection(node: Node, x: Value, w: Value) -> Result:
 
     def build(b: Builder) -> Value:
         depth, columns = math.prod(inner), math.prod(outer)
-        operands = [with_last_axes(b, x, (depth,)), b.reshape(w, [depth, columns])]
-        return with_last_axes(b, b.op("BatchMatMulV2", operands, (*rows, columns)), outer)
+        matrix = w if is_transposed or order == sorted(order) else b.transpose(w, order)
+        matrix = b.reshape(matrix, [columns, depth] if is_transposed else [depth, columns])
+        operands = [with_last_axes(b, x, (depth,)), matrix]
+        product = b.op("BatchMatMulV2", operands, (*rows, columns), adj_y=is_transposed)
+        return with_last_axes(b, product, outer)
 
     return build
 

@@ -15,18 +15,23 @@ from ...rewriting.engine import Build
 from ...rewriting.refusals import Decline, unsupported
 from ...targets import blocked, native
 from ...targets.specs import LibraryOnly, Rename, Spec
-from ...targets.table import RETIRED_OPS, Row, kernel
+from ...targets.table import NARROWABLE_OPS, RETIRED_OPS, Row, kernel
 from ..convolution.lowering import FILTER_GRADIENT
 
-DENSE = kernel("_MklDense", "One or several dense layers with their epilogues, in any precision")
+DENSE = kernel(
+    "_MklDense",
+    "One or several dense layers with their epilogues, in any precision",
+    NARROWABLE_OPS,
+)
 for _name in ("_MklPackedMatMul", "_MklProjections", "_MklSiblings", "_MklNarrowDense"):
     kernel(_name, f"An earlier form of `{DENSE}`", RETIRED_OPS)
 
 _LAYER = (
     "`blocked` has its own kernel for a dense layer: the right side is a constant or variable "
-    "matrix, and the left is not transposed. Any other product is as on `native`, where a batched "
-    "one needs known ranks up to 12. No float64 or complex types"
+    "matrix, and the left is not transposed. Any other product is in a fusion, or else as on "
+    "`native`, where a batched one needs known ranks up to 12. No float64 or complex types"
 )
+_IN_A_FUSION = "A [fusion](fusions.md), or else as `native`"
 ROWS = [
     Row("MatMul BatchMatMul BatchMatMulV2", DENSE, "_Mkl{}", _LAYER, True),
     Row("_FusedMatMul", DENSE, "_MklNative{}", "A known list of fused ops", True),
@@ -36,12 +41,14 @@ ROWS = [
         "_Mkl{}",
         "Known ranks up to 12. A product with weights becomes a dense layer instead",
         True,
+        blocked_note=_IN_A_FUSION,
     ),
     Row(
         "Transpose ConjugateTranspose",
         None,
         "_Mkl{}",
         "Not of weights alone. Also float64, complex64 and complex128",
+        blocked_note=_IN_A_FUSION,
     ),
 ]
 # What a layer has unless it says otherwise. The kernel has a list of each, with an item a layer.

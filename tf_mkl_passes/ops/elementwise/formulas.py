@@ -33,8 +33,8 @@ _MOST_STEPS = 24
 _MOST_SHARED_READS = 2
 
 
-def _is_large(value: Value) -> bool:
-    if value.shape is None:
+def is_large(value: Value) -> bool:
+    if value.shape is None or value.shape.count(None) > 1:
         return True
     return math.prod(32 if size is None else size for size in value.shape) >= _FEWEST_ELEMENTS
 
@@ -76,9 +76,9 @@ class Trees:
         if node.op in _EXPANSIONS:
             return node.inputs[1].dtype == tf.int32
         if node.op not in _REDUCTIONS:
-            return node in self.any_size or _is_large(node.output)
+            return node in self.any_size or is_large(node.output)
         x, *axes = node.inputs
-        if not _is_large(x) or (x.rank or 0) < 2 or not all(v.is_constant for v in axes):
+        if not is_large(x) or (x.rank or 0) < 2 or not all(v.is_constant for v in axes):
             return False
         leading = [*range((x.rank or 0) - 1)]
         return all(sorted(v.node.array.ravel().tolist()) == leading for v in axes)
@@ -94,7 +94,7 @@ class Trees:
             return False
         steps, reads = 1, set[Value]()
         for value in node.inputs[: 1 if node.op in _EXPANSIONS else None]:
-            more, theirs = self.inner.get(value.node, (0, {value} if _is_large(value) else set()))
+            more, theirs = self.inner.get(value.node, (0, {value} if is_large(value) else set()))
             steps, reads = steps + more, reads | theirs
         if steps > _MOST_STEPS or (len({*readers}) > 1 and len(reads) > _MOST_SHARED_READS):
             return False
@@ -178,11 +178,14 @@ def overhead_bound(graph: Graph) -> Collection[Node]:
     return reach(after, lambda node: cheap(node.data_producers()))
 
 
-def fuse_between_kernels(run: Run) -> None:
-    """Takes the element-wise ops left between two kernels, where each would split a program."""
-    graph = run.graph
+def between_kernels(graph: Graph) -> set[Node]:
+    """The nodes on a way from one kernel to another, where a stock op would split a program."""
     kernels = [n for n in graph.nodes.values() if n.op in LIBRARY_OPS and not n.is_weight]
     before = reach([*kernels, *[graph.sink] * graph.is_loop_body], Node.data_producers)
     after = before if kernels and graph.is_loop_body else reach(kernels, Node.data_readers)
-    between = before.keys() & after.keys()
+    return before.keys() & after.keys()
+
+
+def fuse_between_kernels(run: Run) -> None:
+    between = between_kernels(run.graph)
     _fuse(run, between, between)

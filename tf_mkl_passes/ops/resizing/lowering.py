@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from ...base.config import Config
 from ...graph.families import RESIZES
@@ -16,12 +17,14 @@ from ...targets.specs import LibraryOnly
 from ...targets.table import CONCAT_STARTERS, Row, kernel
 
 RESIZE = kernel("_MklResize", "A bilinear or nearest resize, or an upsampling", CONCAT_STARTERS)
+RESIZE_BYTES = kernel("_MklResizeBytes", "The same from a decoded uint8 image", CONCAT_STARTERS)
 ROWS = [
     Row(
         " ".join(RESIZES),
         RESIZE,
         None,
-        "A `tf.repeat` along both height and width, as in Keras's upsampling, becomes this too",
+        "A `tf.repeat` along both height and width, as in Keras's upsampling, becomes this too. "
+        f"A uint8 image goes to `{RESIZE_BYTES}` if the result is float32",
         True,
     )
 ]
@@ -40,6 +43,7 @@ def _resize(spec: Resize, config: Config) -> Build | Decline:
 
     def build(b: Builder) -> Value:
         size = spec.size if isinstance(spec.size, Value) else b.constant(spec.size, np.int32)
-        return b.op(RESIZE, [spec.x, size], None, **attrs)
+        op = RESIZE_BYTES if spec.x.dtype == tf.uint8 else RESIZE
+        return b.op(op, [spec.x, size], None, T=tf.float32, **attrs)
 
     return build

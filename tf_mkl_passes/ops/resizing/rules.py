@@ -22,6 +22,21 @@ def resize(target: Target, node: Node, x: Value, size: Value) -> Result:
     return target.lower(Resize(node=node, x=x, method=method, size=size))
 
 
+_BYTES = tensor("x", lambda value: value.dtype == tf.uint8)
+_DECODED = op("Cast", _BYTES, DstT=tf.float32).kept() | _BYTES
+
+
+@rule("resize", op(RESIZES, _DECODED, tensor("size")))
+def resize_bytes(target: Target, node: Node, x: Value, size: Value) -> Result:
+    """Only the pixels that the result needs are converted, and a photograph has many more."""
+    is_ours = node.op in AllowList(target.config) and not reason_to_stay_stock(node)
+    return (
+        resize.decide(target, node, x, size)
+        if is_ours and node.output.dtype == tf.float32
+        else None
+    )
+
+
 Repeat = tuple[int, int]
 
 

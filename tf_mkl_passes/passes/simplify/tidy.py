@@ -21,7 +21,7 @@ _NOTHING = tensor("", lambda value: shapes.size(value) == 0)
 
 @rule(
     "fold-constant",
-    op(folding.EVALUATORS, ...).where(lambda node: all(v.is_constant for v in node.inputs)),
+    op(folding.FOLDED_OPS, ...).where(lambda node: all(v.is_constant for v in node.inputs)),
 )
 def fold_constant(node: Node) -> Result:
     size, read = shapes.size(node.output), sum(shapes.size(v) or 0 for v in node.inputs)
@@ -143,6 +143,12 @@ def simplify(run: Run) -> None:
         RULES + ([] if branches else [*SHAPE_RULES, *[shape_of_source] * run.target.has_library])
     )
     folding.mark_weights(graph)
+
+
+def fold_sizes(run: Run) -> None:
+    """Folds what has become constant now that the static sizes are."""
+    run.engine.sweep([fold_constant])
+    folding.mark_weights(run.graph)
 
 
 def join_transposes(run: Run) -> None:
