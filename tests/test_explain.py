@@ -96,6 +96,50 @@ def test_the_terminal_and_json(tmp_path):
 
 
 @pytest.mark.blocked
+def test_the_report_opens_with_the_times_and_the_largest_costs(tmp_path):
+    def build():
+        y = tf.nn.conv2d(image((1, 64, 64, 32)), weights(3, 3, 32, 32), 1, "SAME")
+        tf.math.lgamma(y, name="y")
+
+    output, page, report = explained(tmp_path, graph_of(build))
+    assert re.match(r"A call takes [\d.]+ ms in stock TensorFlow and [\d.]+ ms rewritten", output)
+    assert output.index("What costs most") < output.index("What runs the new ops")
+    assert page.index("A call takes") < page.index("What costs most") < page.index('id="graph"')
+    costs = {each["what"]: each for each in report["largest_costs"]}
+    assert "no rule takes this op" in costs["1 Lgamma"]["reason"]
+    assert "write a rule" in costs["1 Lgamma"]["advice"]
+    assert min(report["calls"].values()) > 0
+
+
+@pytest.mark.blocked
+def test_a_signature_is_counted_alone(tmp_path):
+    module, spec = tf.Module(), [tf.TensorSpec((None, 7, 6, 5))]
+    module.w = tf.Variable(weights(3, 3, 5, 4))
+    signatures = {
+        "convolve": tf.function(
+            lambda x: tf.nn.conv2d(x, module.w, 1, "SAME"), input_signature=spec
+        ),
+        "multiply": tf.function(lambda x: tf.sin(x @ weights(5, 4)), input_signature=spec),
+    }
+    tf.saved_model.save(module, tmp_path / "in", signatures)
+    files = "--json", tmp_path / "r.json", "--html", tmp_path / "p.html"
+    output = cli("explain", tmp_path / "in", "--signature", "convolve", "--no-timing", *files)
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert [each["op"] for each in report["rewrites"]] == ["_MklBlockedConv"]
+    assert report["ops_before"]["Conv2D"] == 1 and "SaveV2" not in report["ops_before"]
+    assert "_MklDense" not in output + (tmp_path / "p.html").read_text()
+    assert "_MklDense" in cli("explain", tmp_path / "in", "--no-timing")
+
+
+@pytest.mark.blocked
+def test_a_notebook_times_a_model_with_a_vocabulary():
+    entries = tf.lookup.KeyValueTensorInitializer(["red", "blue"], tf.constant([1, 2], tf.int64))
+    ids, table, w = tf.lookup.StaticHashTable(entries, 0), weights(3, 16), weights(16, 4)
+    fast = mkl.function(lambda words: tf.gather(table, ids.lookup(words)) @ w)
+    assert "A call takes" in fast.explain(tf.constant(["blue", "green"]))._repr_html_()
+
+
+@pytest.mark.blocked
 def test_in_a_notebook():
     w, calls, x = tf.Variable(weights(3, 3, 5, 4)), [], data(2, 7, 6, 5)
     fast = mkl.function(lambda x, k=2.0: tf.nn.conv2d(x, w, 2, "SAME") * k)
@@ -218,14 +262,14 @@ def test_what_is_left_stock_is_ranked_by_its_time(tmp_path):
         w = weights(3, 3, 32, 32)
         compiled = tf.function(lambda x: tf.nn.conv2d(x, w, 1, "SAME"), jit_compile=True)
         y = tf.math.lgamma(compiled(tf.nn.avg_pool2d(image((1, 64, 64, 32)), 2, 1, "SAME")))
-        tf.reduce_mean(y, -1, name="y")
+        tf.reduce_prod(y, -1, name="y")
 
     output, _, report = explained(tmp_path, graph_of(build))
     timed = {each["op"]: each for each in report["left_stock"] if each["seconds"]}
     assert (
         timed["PartitionedCall"]["code"] == "jit-compile" and timed["Lgamma"]["code"] == "no-rule"
     )
-    assert timed["Mean"]["nodes"] == ["y"] and "no rule takes this op" in output
+    assert timed["Prod"]["nodes"] == ["y"] and "no rule takes this op" in output
     seconds = [each["seconds"] or 0 for each in report["left_stock"]]
     assert seconds == sorted(seconds, reverse=True)
 

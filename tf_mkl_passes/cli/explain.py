@@ -1,12 +1,63 @@
-from typing import Any
+from __future__ import annotations
+
+import os
+import tempfile
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ..base.errors import Error
-from . import common
-from .running import cases_for, model_pair, running_options
+from . import common, rewriting
+from .running import cases_for, running_options
+
+if TYPE_CHECKING:
+    from ..explain.summary import Explanation
+    from ..models.model_files import Model
+    from ..targets.target import Target
 
 _NAMES_SHOWN = 3
+
+
+def _explained(original: Model, target: Target, options: dict[str, Any]) -> tuple[Any, Explanation]:
+    """Returns the rewritten graph as single nodes, and the explanation of it."""
+    from ..explain import one_signature
+    from ..explain.summary import Explanation, Timing
+    from ..models import model_files, saving
+    from ..models.signatures import signatures
+    from ..verify import bench, inputs
+
+    rewrite = rewriting.rewriter(original, target, options)
+    single_nodes, report = rewrite(single_nodes=True)
+    common.warn_of_live_variables(report)
+    meta_graph, timing = 0, Timing(problem="--no-timing was given")
+    with tempfile.TemporaryDirectory() as folder:
+
+        def stored(model: Model, name: str) -> Model:
+            saving.save_model(model, path := os.path.join(folder, name))
+            return model_files.read_model(path)
+
+        try:
+            if not options["no_timing"]:
+                forms = stored(rewrite()[0], "whole"), stored(single_nodes, "single")
+                case = cases_for(original, forms[1], options)[0]
+                meta_graph = case[0].meta_graph
+                calls, times = bench.call_and_node_times(original, *forms, case, options["timeout"])
+                timing = Timing(times, calls=calls)
+        except Error as error:
+            if options["inputs_path"] or options["signature"]:
+                raise
+            timing = Timing(problem=str(error))
+    graph_def = single_nodes.graph_defs[meta_graph]
+    if name := options["signature"]:
+        signature = inputs.chosen(signatures(original, options["outputs"]), name)[0]
+        before, graph_def = (
+            one_signature.needed_part(
+                each.graph_defs[signature.meta_graph], signature.outputs.values()
+            )
+            for each in (original, single_nodes)
+        )
+        report = one_signature.report_on(report, before, graph_def)
+    return graph_def, Explanation.of(graph_def, report, timing)
 
 
 @click.command()
@@ -18,30 +69,17 @@ _NAMES_SHOWN = 3
 @common.rewriting_options
 @running_options
 def explain(model: str, html_path: str | None, json_path: str | None, **options: Any) -> None:
-    """Show what the passes do to a model, and what they leave alone.
+    """Show how much faster a model gets, what still costs most, and why.
 
     For each op it says what runs it: this package's own loops, oneDNN or stock TensorFlow.
     """
     common.begin()
-    with model_pair(model, None, options, single_nodes=True) as (original, rewritten, report):
-        from ..explain import page, summary
-        from ..models.saving import write_report
-        from ..verify import bench
+    target = rewriting.choose_target(options, is_gated=True)
+    from ..explain import page, summary
+    from ..models.saving import write_report
 
-        assert report is not None
-        meta_graph, timing = 0, summary.Timing(problem="--no-timing was given")
-        try:
-            if not options["no_timing"]:
-                case = cases_for(original, rewritten, options)[0]
-                meta_graph = case[0].meta_graph
-                times = bench.node_times(original, rewritten, case, options["timeout"])
-                timing = summary.Timing(times)
-        except Error as error:
-            if options["inputs_path"] or options["signature"]:
-                raise
-            timing = summary.Timing(problem=str(error))
-    graph_def = rewritten.graph_defs[meta_graph]
-    explanation = summary.Explanation.of(graph_def, report, timing)
+    with common.open_whole(model) as original:
+        graph_def, explanation = _explained(original, target, options)
 
     def cell(content: object) -> object:
         if not isinstance(content, list):
@@ -51,9 +89,15 @@ def explain(model: str, html_path: str | None, json_path: str | None, **options:
             content[: len(content) - hidden] + [f"and {hidden} more (--all)"] * bool(hidden)
         )
 
-    for table in summary.tables(explanation):
-        common.print_table(table.columns, [map(cell, row) for row in table.rows], table.title)
+    def show(table: summary.Table) -> None:
+        if table.rows:
+            common.print_table(table.columns, [map(cell, row) for row in table.rows], table.title)
+
+    click.echo(summary.verdict(explanation))
+    show(summary.largest_costs(explanation))
     click.echo(summary.headline(explanation))
+    for table in summary.tables(explanation):
+        show(table)
     common.write_json(json_path, explanation.to_dict())
     if html_path:
         write_report(html_path, page.report_page(model, graph_def, explanation))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..base.rule import load_rules
@@ -29,9 +30,10 @@ def choose_target(options: Mapping[str, Any], *, is_gated: bool = False) -> Targ
     return target
 
 
-def rewritten(
-    model: Model, target: Target, options: Mapping[str, Any], **how: bool
-) -> tuple[Model, Report]:
+def rewriter(
+    model: Model, target: Target, options: Mapping[str, Any]
+) -> Callable[..., tuple[Model, Report]]:
+    """Calibrates once. The result takes the keyword arguments of `rewrite_model`."""
     from ..frontends import offline
     from ..verify import sample_files
 
@@ -39,4 +41,10 @@ def rewritten(
     if path := options["calibration_path"]:
         cases = sample_files.cases(path, model, outputs, options.get("signature"))
         target = offline.calibrate(model, target, outputs, freeze, cases)
-    return offline.rewrite_model(model, target, outputs, freeze, **how)
+    return functools.partial(offline.rewrite_model, model, target, outputs, freeze)
+
+
+def rewritten(
+    model: Model, target: Target, options: Mapping[str, Any], **how: bool
+) -> tuple[Model, Report]:
+    return rewriter(model, target, options)(**how)

@@ -5,12 +5,16 @@ from collections.abc import Sequence
 
 from ..base.report import Refusal
 from ..graph.families import CALLS
-from ..ops import KERNEL_OPS
+from ..ops import FUSED_OPS, KERNEL_OPS
 from ..rewriting.refusals import Decline
 from ..targets.gates import JIT_COMPILE
 from ..verify.profile import NodeTime, endings
 
 _NO_RULE = Decline("no-rule", "no rule takes this op")
+_NO_FUSION = Decline(
+    "unsupported",
+    "a fusion takes it only on float32 tensors at inference, and only where that gains",
+)
 _LEAST_SHARE = 0.01  # of the time, for an op that no rule looked at to be listed
 
 
@@ -38,9 +42,17 @@ def ranked(refusals: Sequence[Refusal], times: Sequence[NodeTime]) -> list[Group
         if known := next((by_name[name] for name in endings(entry.node) if name in by_name), None):
             found = group(known.op, known)
         else:
-            found = group(entry.op, JIT_COMPILE if entry.op in CALLS else _NO_RULE)
+            found = group(
+                entry.op,
+                JIT_COMPILE
+                if entry.op in CALLS
+                else _NO_FUSION
+                if entry.op in FUSED_OPS
+                else _NO_RULE,
+            )
             found.nodes.append(entry.node)
         found.seconds = (found.seconds or 0) + entry.seconds
     least = _LEAST_SHARE * sum(entry.seconds for entry in times)
-    shown = [g for g in groups.values() if g.code != _NO_RULE.code or (g.seconds or 0) > least]
+    unasked = (_NO_RULE.text, _NO_FUSION.text)
+    shown = [g for g in groups.values() if g.text not in unasked or (g.seconds or 0) > least]
     return sorted(shown, key=lambda g: (-(g.seconds or 0), g.code, g.text, g.op))

@@ -1,44 +1,75 @@
 """The report as a notebook shows it."""
 
+import contextlib
+import functools
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from ..base.errors import first_line
-from ..base.report import Result
+from ..base.report import ExampleCall, Result
 from ..graph import ops
 from ..graph.protos import all_nodes
 from ..verify import profile
+from ..verify.timing import CallTimes, burst
 from . import page
 from .summary import Explanation, Timing
 
+_HARMLESS = (
+    *("NoOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert"),
+    *("LookupTableFindV2", "LookupTableSizeV2"),
+)
+_ROUNDS = 3
 
-def _timing(graph_def: Any, call: tuple[Mapping[str, Any], Sequence[str]] | None) -> Timing:
-    """Runs a copy of the graph on copies of its variables."""
+
+def _table_contents(handle: Any, nodes: Sequence[Any]) -> list[Any]:
+    """A table's keys and values. Only the nodes that read it know their types."""
+    finds = (node.attr for node in nodes if node.op == "LookupTableFindV2")
+    for key, value in {(attrs["Tin"].type, attrs["Tout"].type) for attrs in finds}:
+        with contextlib.suppress(tf.errors.OpError):
+            parts = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
+            return [part.numpy() for part in parts]
+    raise ValueError("it uses a resource that cannot be copied")
+
+
+def _copy_of_table(session: Any, contents: Sequence[Any]) -> Any:
+    keys, values = map(tf.constant, contents)
+    handle = tf.raw_ops.HashTableV2(
+        key_dtype=keys.dtype, value_dtype=values.dtype, use_node_name_sharing=True
+    )
+    session.run(tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=values))
+    return handle
+
+
+def _node_times(graph_def: Any, call: ExampleCall) -> list[profile.NodeTime]:
+    """Runs a copy of the graph on copies of its variables and tables."""
+    nodes, feeds = all_nodes(graph_def), call.feeds
+    tables = {n: _table_contents(v, nodes) for n, v in feeds.items() if v.dtype == tf.resource}
+    arrays = {name: value.numpy() for name, value in feeds.items() if name not in tables}
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        copies = {name: _copy_of_table(session, contents) for name, contents in tables.items()}
+        for name in [name for name, value in feeds.items() if isinstance(value, tf.Variable)]:
+            copies[name] = tf.Variable(arrays.pop(name)).handle
+        tf.import_graph_def(graph_def, copies, name="")
+        session.run(tf.compat.v1.global_variables_initializer())
+        return profile.profile(session, call.fetches, arrays)
+
+
+def _timing(graph_def: Any, call: ExampleCall | None) -> Timing:
     if call is None:
         return Timing(problem="there are no input values to run it on")
-    inputs, outputs = call
-    nodes = all_nodes(graph_def)
-    harmless = ("NoOp", "ResourceGather", "StatefulPartitionedCall", "While", "If", "Assert")
-    if effect := next(
-        (n.op for n in nodes if ops.has_effects(n.op) and n.op not in harmless), None
-    ):
+    effects = (n.op for n in all_nodes(graph_def) if ops.has_effects(n.op))
+    if effect := next((op for op in effects if op not in _HARMLESS), None):
         return Timing(problem=f"running it again would repeat its {effect}")
-    arrays = {name: value.numpy() for name, value in inputs.items()}
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        copies = {
-            name: tf.Variable(arrays.pop(name)).handle
-            for name, value in inputs.items()
-            if isinstance(value, tf.Variable)
-        }
-        try:
-            tf.import_graph_def(graph_def, copies, name="")
-            session.run(tf.compat.v1.global_variables_initializer())
-            return Timing(profile.profile(session, outputs, arrays))
-        except (ValueError, TypeError, tf.errors.OpError) as error:
-            return Timing(problem=first_line(error))
+    try:
+        times = _node_times(graph_def, call)
+        call.stock(), call.rewritten()  # a first call traces, and packs the weights
+        before, after = (functools.partial(burst, each) for each in (call.stock, call.rewritten))
+        return Timing(times, calls=CallTimes.of(before, after, range(_ROUNDS)))
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        return Timing(problem=first_line(error))
 
 
 def framed(result: Result) -> str:

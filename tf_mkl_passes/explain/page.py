@@ -94,6 +94,8 @@ def report_page(title: str, graph_def: Any, explanation: summary.Explanation) ->
     shown = {box.kind for panel in panels for box in panel.boxes}
     return _render(
         title=title,
+        verdict=summary.verdict(explanation),
+        costs=summary.largest_costs(explanation),
         headline=summary.headline(explanation),
         tables=summary.tables(explanation),
         panels=panels,

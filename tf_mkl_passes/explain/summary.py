@@ -11,7 +11,8 @@ from ..base.advice import ADVICE
 from ..base.report import Conversion, Layer, Refusal, Report, Rewrite
 from ..ops import KERNEL_OPS
 from ..verify import profile
-from . import engines, left_stock
+from ..verify.timing import CallTimes
+from . import costs, engines, left_stock
 from .engines import ENGINES, NodeRoute, Route
 
 
@@ -21,6 +22,7 @@ class Timing:
 
     times: Sequence[profile.NodeTime] = ()
     problem: str | None = None
+    calls: CallTimes | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +52,18 @@ class Explanation:
     def stock_groups(self) -> list[left_stock.Group]:
         return left_stock.ranked(self.report.refusals, self.timing.times)
 
+    @property
+    def largest_costs(self) -> list[costs.Cost]:
+        return costs.largest(self.report, self.nodes, self.stock_groups, self.timing.times)
+
     def to_dict(self) -> dict[str, Any]:
         total = sum(self.seconds.values())
         in_kernels = sum(s for route, s in self.seconds.items() if route.op in KERNEL_OPS)
         share = in_kernels / total if total else None
+        calls = self.timing.calls
         return self.report.to_dict() | {
+            "calls": calls and dataclasses.asdict(calls),
+            "largest_costs": [*map(dataclasses.asdict, self.largest_costs)],
             "kernel_share": share,
             "share_by_engine": self.share_by_engine,
             "seconds_by_op": profile.by_op(self.timing.times),
@@ -93,19 +102,34 @@ def place(entry: Rewrite | Refusal | Conversion | Layer | NodeRoute) -> str:
     return f"{entry.node}@{function}" if function else entry.node
 
 
+def verdict(explanation: Explanation) -> str:
+    """The sentence that the report opens with."""
+    if (calls := explanation.timing.calls) is None:
+        return f"Time was not measured: {explanation.timing.problem}."
+    return (
+        f"A call takes {_milliseconds(calls.stock)} ms in stock TensorFlow and "
+        f"{_milliseconds(calls.rewritten)} ms rewritten, a speed-up of {calls.speed_up:.2f}x."
+    )
+
+
+def largest_costs(explanation: Explanation) -> Table:
+    rows = [
+        (f"{cost.share:.0%}", cost.what, cost.reason, cost.advice)
+        for cost in explanation.largest_costs
+    ]
+    return Table("What costs most", [">share", "ops", "reason", "what you can do"], rows)
+
+
 def headline(explanation: Explanation) -> str:
-    report, shares = explanation.report, explanation.share_by_engine
-    if shares is None:
-        time = f"Time was not measured: {explanation.timing.problem}"
-    else:
-        ranked = sorted(shares.items(), key=lambda item: -item[1])
-        parts = [f"{ENGINES[engine]} {share:.1%}" for engine, share in ranked if share]
-        time = f"Share of the time: {', '.join(parts)}"
+    report, shares = explanation.report, explanation.share_by_engine or {}
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    parts = [f"{ENGINES[engine]} {share:.1%}" for engine, share in ranked if share]
+    time = f" Share of the time: {', '.join(parts)}." * bool(parts)
     count = len(report.programs)
     programs = f", which run as {count} program{'s' * (count > 1)}" * bool(count)
     return (
         f"The {report.target} target turned {report.ops_before.total()} nodes into "
-        f"{report.ops_after.total()}{programs}. {time}."
+        f"{report.ops_after.total()}{programs}.{time}"
     )
 
 

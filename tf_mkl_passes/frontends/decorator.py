@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from ..base.config import ConfigSource
 from ..base.errors import CalibrationError, FallbackWarning, first_line
-from ..base.report import Refusal, Report, Result
+from ..base.report import ExampleCall, Refusal, Report, Result
 from ..base.rule import Rule, RuleError
 from ..calibration import samples
 from ..calibration.sampled_calls import SampledCalls
@@ -50,7 +50,9 @@ class Function(tracing.TracingFunction):
         )
 
 
-def _call_of(owner: Function, concrete: Any, graph_def: Any, args: Any, kwargs: Any) -> Any:
+def _call_of(
+    owner: Function, concrete: Any, graph_def: Any, args: Any, kwargs: Any
+) -> ExampleCall | None:
     """What it takes to time the graph, unless the arguments are only specs."""
     if any(isinstance(each, tf.TypeSpec) for each in tf.nest.flatten((args, kwargs))):
         return None
@@ -62,8 +64,11 @@ def _call_of(owner: Function, concrete: Any, graph_def: Any, args: Any, kwargs: 
     feeds = {
         t.name: v for t, v in zip(concrete.inputs, values, strict=False) if t.name in open_inputs
     }
-    known = all(hasattr(value, "numpy") and value.dtype != tf.resource for value in feeds.values())
-    return (feeds, [tensor.name for tensor in concrete.outputs]) if known else None
+    if not all(hasattr(value, "numpy") for value in feeds.values()):
+        return None
+    stock = tracing.stock_function(owner)
+    calls = (functools.partial(each, *args, **kwargs) for each in (stock, owner))
+    return ExampleCall(feeds, [tensor.name for tensor in concrete.outputs], *calls)
 
 
 def function(

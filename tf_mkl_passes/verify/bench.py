@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import os
-import statistics
 import tempfile
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from ..base.errors import Error
 from ..base.worker import Died, Raised, Worker
@@ -17,6 +17,8 @@ from .closeness import Gate
 from .compare import Settings, differences
 from .inputs import Case
 from .runner import STOCK, Runner
+
+_ROUNDS_OF_A_REPORT = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +53,7 @@ def bench(
                 rtol=None, atol=0.0, timeout=timeout, allow_unchanged=True, gate=gate
             )
             found = differences(models[0], stock, case, (expected, actual), settings)
-            bursts = {name: functools.partial(w.call, "burst", *run) for name, w in workers.items()}
-            times = timing.take_turns(bursts, rounds)
+            times = _call_times(stock, rewritten, case, rounds)
             # A program would hide the time of each of its kernels.
             save_model(with_single_nodes(models[1]), path := os.path.join(folder, "single"))
             rewritten.create(Runner, path, signature.meta_graph, True, models[0].checkpoint)
@@ -61,11 +62,42 @@ def bench(
             raise Error(f"cannot time the model: {error}") from None
     problems = (each.problem for each in found.values())
     return Benchmark(
-        timing.speed_up(times["stock"], times["rewritten"]),
-        {name: statistics.median(seconds) for name, seconds in times.items()},
+        times.speed_up,
+        {"stock": times.stock, "rewritten": times.rewritten},
         by_op,
         next(filter(None, problems), None),
     )
+
+
+def _call_times(
+    stock: Worker, rewritten: Worker, case: Case, rounds: Iterable[int]
+) -> timing.CallTimes:
+    signature, feeds = case
+    before, after = (
+        functools.partial(w.call, "burst", feeds, signature.outputs) for w in (stock, rewritten)
+    )
+    return timing.CallTimes.of(before, after, rounds)
+
+
+def call_and_node_times(
+    original: Model, rewritten: Model, single_nodes: Model, case: Case, timeout: float
+) -> tuple[timing.CallTimes, list[profile.NodeTime]]:
+    """Times a call of both models, and then each node of the form that has no programs."""
+    signature, feeds = case
+    with Worker({}, timeout) as stock, Worker({}, timeout) as fast:
+
+        def load(worker: Worker, model: Model) -> None:
+            worker.create(Runner, model.path, signature.meta_graph, True, original.checkpoint)
+            worker.call("run", feeds, signature.outputs)
+
+        try:
+            with ThreadPoolExecutor() as pool:
+                [*pool.map(load, (stock, fast), (original, rewritten))]
+            calls = _call_times(stock, fast, case, range(_ROUNDS_OF_A_REPORT))
+            load(fast, single_nodes)
+            return calls, fast.call("profile", feeds, signature.outputs)
+        except (Died, Raised) as error:
+            raise Error(f"cannot time the model: {error}") from None
 
 
 def node_times(

@@ -1,5 +1,6 @@
 """Paired timing. Contenders take turns in short bursts, so that noise hits them alike."""
 
+import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,6 +31,23 @@ def take_turns(
             time.sleep(_PAUSE_SECONDS)
             times[name].append(bursts[name]())
     return times
+
+
+@dataclasses.dataclass(frozen=True)
+class CallTimes:
+    """The median seconds of a call, and the median of the rounds' ratios."""
+
+    stock: float
+    rewritten: float
+    speed_up: float
+
+    @classmethod
+    def of(
+        cls, stock: Callable[[], float], rewritten: Callable[[], float], rounds: Iterable[int]
+    ) -> "CallTimes":
+        """Each of the two functions runs one burst."""
+        before, after = take_turns({"stock": stock, "rewritten": rewritten}, rounds).values()
+        return cls(statistics.median(before), statistics.median(after), speed_up(before, after))
 
 
 def speed_up(baseline: Sequence[float], contender: Sequence[float]) -> float:
