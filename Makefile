@@ -9,7 +9,7 @@ WHEEL_CXX ?= build/toolchain/bin/x86_64-conda-linux-gnu-g++
 THREADS ?= 1
 VERSIONS ?= tensorflow==2.16 $(foreach v,2.20 2.21 2.22,tensorflow==$(v) tensorflow-cpu==$(v))
 
-.PHONY: setup demo test test-compute lint docs bench bench-compute wheel test-wheel matrix fuzz asan clean
+.PHONY: setup demo test test-compute lint docs sweep bench bench-compute wheel test-wheel matrix fuzz asan clean
 
 setup: $(VENV)/.installed
 
@@ -58,6 +58,10 @@ bench: setup
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/serving.py
 
+sweep: setup
+	$(BIN)/pip install -q transformers==4.49.0 tf-keras
+	$(BIN)/python benchmarks/sweep.py
+
 docs: setup
 	$(BIN)/python docs/make_ops.py > docs/ops.md
 
@@ -102,7 +106,7 @@ asan: setup build/compute/asan build/compute/tsan
 		$(addprefix tests/test_,op_library.py fusion.py cheap_ops.py edge_values.py transformers.py restructuring.py gradients.py \
 			recurrence.py attention.py convolution_forms.py norms_and_resizing.py narrow_layers.py \
 			lookups.py interactions.py updates.py direct_calls.py junk_shapes.py non_finite.py int8_ranges.py \
-			programs.py program_steps.py)
+			programs.py program_steps.py fusions.py random_fusions.py known_values.py)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tf_mkl_passes/kernels/*.so tf_mkl_passes/kernels/lib

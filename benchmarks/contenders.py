@@ -98,11 +98,16 @@ def _openvino(_: str, folder: Path, precision: str = "f32") -> Prepare:
             nncf.quantize(model, nncf.Dataset(samples), model_type=kind), "CPU"
         )
 
-    try:
-        request = compiled("model.onnx").create_infer_request()
-    except RuntimeError:  # it refuses some of what tf2onnx writes
-        request = compiled("model.pb").create_infer_request()
-    return lambda example: lambda: request.infer(example, True, True)[0]
+    request_for = functools.cache(lambda file: compiled(file).create_infer_request())
+
+    def prepare(example: list[Any]) -> Callable[[], Any]:
+        try:
+            (request := request_for("model.onnx")).infer(example)
+        except RuntimeError:  # it refuses some of what tf2onnx writes, or fails to run it
+            request = request_for("model.pb")
+        return lambda: request.infer(example, True, True)[0]
+
+    return prepare
 
 
 def _samples(folder: Path) -> tuple[Any, bool]:

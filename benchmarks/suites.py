@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 _IMAGES = "ResNet50 MobileNetV2 DenseNet121 InceptionV3 EfficientNetB0 MobileNetV3Small Encoder"
 _SERVED = "lstm gru tcn unet atrous_pyramid convnext"
 _RANKING = "dlrm deepfm mmoe two_tower"
+_TRANSFORMERS = "DebertaV2 XLNet GPTJ Swin MobileViT"
+_HAND_WRITTEN = "conformer graph_attention diffusion"
 
 # The module, the function and the arguments that build each workload.
 WORKLOADS: dict[str, tuple[Any, ...]] = {
@@ -14,6 +16,8 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
     **{name: ("workload", "sample", name, [1]) for name in ("MLP", "Small")},
     **{name: ("served", name) for name in _SERVED.split()},
     **{name: ("ranking", "serving", name) for name in _RANKING.split()},
+    **{name: ("architectures", "from_transformers", name) for name in _TRANSFORMERS.split()},
+    **{name: ("architectures", name) for name in _HAND_WRITTEN.split()},
     "sparse_dcn": ("ranking", "sparse_dcn"),
     "hf_minilm": ("pretrained", "embedder", "sentence-transformers/all-MiniLM-L6-v2"),
     "hf_distilbert": ("pretrained", "embedder", "distilbert/distilbert-base-uncased"),
@@ -58,6 +62,7 @@ SUITES = {
     "served": Suite(
         f"hf_minilm hf_distilbert hf_whisper_encoder hf_t5_generate {_SERVED}", *_AGAINST_PEERS
     ),
+    "architectures": Suite(f"{_TRANSFORMERS} {_HAND_WRITTEN}", *_AGAINST_PEERS),
     "ranking": Suite(f"{_RANKING} sparse_dcn MLP Small", *_AGAINST_PEERS),
     "ways in": Suite(
         "dlrm deepfm mmoe lstm Small",
