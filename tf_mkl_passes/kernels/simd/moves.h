@@ -6,12 +6,15 @@ typedef T Quad __attribute__((vector_size(4 * sizeof(T)), aligned(sizeof(T)), ma
 
 MKL_INLINE void TransposeQuads(const T* in, int64_t in_stride, T* out, int64_t out_stride) {
   using Order = decltype(Quad{} < Quad{});
-  auto line = [&](int i) MKL_LAMBDA { return *reinterpret_cast<const Quad*>(in + i * in_stride); };
+  const Quad a = *reinterpret_cast<const Quad*>(in);
+  const Quad b = *reinterpret_cast<const Quad*>(in + in_stride);
+  const Quad c = *reinterpret_cast<const Quad*>(in + 2 * in_stride);
+  const Quad d = *reinterpret_cast<const Quad*>(in + 3 * in_stride);
   MKL_UNROLL
   for (int half = 0; half < 4; half += 2) {
     const Order pairs = Order{0, 4, 1, 5} + half;
-    const Quad first = __builtin_shuffle(line(0), line(1), pairs);
-    const Quad second = __builtin_shuffle(line(2), line(3), pairs);
+    const Quad first = __builtin_shuffle(a, b, pairs);
+    const Quad second = __builtin_shuffle(c, d, pairs);
     T* const to = out + half * out_stride;
     *reinterpret_cast<Quad*>(to) = __builtin_shuffle(first, second, Order{0, 1, 4, 5});
     *reinterpret_cast<Quad*>(to + out_stride) = __builtin_shuffle(first, second, Order{2, 3, 6, 7});
