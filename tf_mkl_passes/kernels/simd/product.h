@@ -96,21 +96,6 @@ MKL_INLINE void Accumulate(const T* data, const int64_t* offsets, Slice& slice,
       }
       const int64_t stop = depth - k <= longest * 3 / 2 ? depth : k + longest;
       summed += stop - k;
-      if constexpr (Rows * Vectors <= 4) {
-        // So few sums would each wait for the one before, so every step of four has its own.
-        constexpr int kSets = Rows * Vectors <= 2 ? 4 : 2;
-        Registers<Rows, Vectors> sets[kSets] = {};
-        for (; k + 4 <= stop; k += 4) {
-          MKL_UNROLL
-          for (int i = 0; i < 4; ++i, weights += pitch) {
-            sets[i % kSets].Step([&](int r) MKL_LAMBDA { return in[r][k + i]; }, weights);
-          }
-        }
-        MKL_UNROLL
-        for (int i = 0; i < kSets; ++i) {
-          tile.Each([&](Vec& sum, int r, int c) MKL_LAMBDA { sum += sets[i].sums[r][c / kWidth]; });
-        }
-      }
       for (; k + 4 <= stop; k += 4) {
         MKL_UNROLL
         for (int i = 0; i < 4; ++i) {
