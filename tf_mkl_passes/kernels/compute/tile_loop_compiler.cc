@@ -50,7 +50,8 @@ class TileLoop::Compiler {
   void CutTiles() {
     constexpr int64_t kLine = kCacheLine / sizeof(float);
     // A few tiles are alive at a time, and should stay in L1.
-    const int64_t area = machine_.caches.l1 / sizeof(float) / 4;
+    constexpr int64_t kSmallestCache = 16 << 10;  // for a CPU that does not tell its own
+    const int64_t area = std::max<int64_t>(machine_.caches.l1, kSmallestCache) / sizeof(float) / 4;
     const int64_t rows = tiling_.SizeOf(tiling_.row), columns = tiling_.SizeOf(tiling_.column);
     int64_t longest_inner = 1;
     bool needs_whole_rows = false, transposes = std::abs(loop_.out_.column_stride) > 1;
