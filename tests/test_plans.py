@@ -208,6 +208,7 @@ def test_every_op_is_described_without_any_shape():
         "_MklNarrowConv": {"input_type": "bfloat16"},
         "_MklNarrowDense": {"input_type": "bfloat16", "layers": 1, "num_args": 0},
         "_MklResize": {"method": "nearest"},
+        "_MklResizeBytes": {"method": "bilinear"},
         "_MklLookup": {
             **{"num_parts": 1, "row_axes": 1, "inner": [1]},
             "parts": "0/table 0 0/width 1 0/size 1".split(),
