@@ -4,6 +4,7 @@ import dataclasses
 import heapq
 import itertools
 import pickle
+from pathlib import Path
 
 import check_layers
 import numpy as np
@@ -174,7 +175,7 @@ def test_the_plan_says_why_it_passes_an_algorithm_over():
     def reason(layer):
         return [d for d in plans.plan(layer.node, layer.shapes).declined if "by tap" not in d][-1]
 
-    assert reason(conv(IMAGE, FILTER, strides=[2, 1])) == "winograd: it is strided or dilated"
+    assert reason(conv(IMAGE, FILTER, strides=[2, 1])) == "winograd: it is strided"
     assert reason(conv(IMAGE, (2, 2, 64, 64))) == "winograd: no tiling has this window"
     assert reason(conv(IMAGE, (3, 3, 64, 1))) == "winograd: it would not be faster"
     assert "asked for" in reason(conv(IMAGE, FILTER, algorithm="direct"))
@@ -233,11 +234,14 @@ def test_every_op_is_described_without_any_shape():
         **{f"_MklBlocked{kind}Pool": {"ksize": [2, 2]} for kind in ("Max", "Avg")},
     }
     holders = {programs.PROGRAM, programs.STATEFUL_PROGRAM, programs.LOOP}
-    for op in LIBRARY_OPS - holders - {"_MklFusion", "_MklFusedAttention", "_MklMemo"}:
-        node = v1.NodeDef(
+    stored = (Path(__file__).with_name("stored") / "fusions_rewritten.pb").read_bytes()
+    whole = {node.op: node for node in v1.GraphDef.FromString(stored).node}
+    whole = {op: whole[op] for op in ("_MklFusion", "_MklFusedAttention", "_MklMemo")}
+    whole[DENSE] = dense(None, None).node
+    for op in LIBRARY_OPS - holders:
+        node = whole.get(op) or v1.NodeDef(
             op=op, attr=ops.encode(op, T=tf.float32, **least(op) | required.get(op, {}))
         )
-        node = dense(None, None).node if op == DENSE else node
         assert plans.describe(node, []).startswith(("own loops: ", "oneDNN's primitive: "))
 
 

@@ -221,5 +221,6 @@ def test_every_candidate_is_accounted_for(target):
         *(r.node for r in report.refusals),
     ]
     candidates = {node.name for node in graph_def.node if node.op in KERNELS}
-    assert sorted(name for name in accounted if name in candidates) == sorted(candidates)
+    fused = {n for r in report.rewrites if r.op == "_MklFusion" for n in r.sources}
+    assert sorted(accounted) == sorted(candidates | fused)
     assert all(refusal.advice for refusal in report.refusals)

@@ -58,6 +58,20 @@ def test_a_stored_sequence_model_gives_what_its_original_does(shape):
     assert_same(run_graph(original, "y:0", feeds), run_graph(stored, "y:0", feeds))
 
 
+@pytest.mark.parametrize("length", [9, 1])
+def test_a_stored_model_with_fusions_gives_what_its_original_does(length):
+    original, stored = (
+        v1.GraphDef.FromString((STORED / f"fusions_{name}.pb").read_bytes())
+        for name in ("original", "rewritten")
+    )
+    assert {"_MklFusion", "_MklFusedAttention", "_MklMemo", "_MklResizeBytes"} <= {
+        n.op for n in stored.node
+    }
+    image = np.arange(2 * 5 * 7 * 3, dtype=np.uint8).reshape(2, 5, 7, 3)
+    feeds = {"x:0": data(2, length, 8), "image:0": image}
+    assert_same(*(run_graph(each, ["y:0", "resized:0"], feeds) for each in (original, stored)))
+
+
 def test_a_stored_ranking_model_gives_what_its_original_does():
     original, stored = (
         v1.GraphDef.FromString((STORED / f"ranking_{name}.pb").read_bytes())

@@ -5,7 +5,7 @@ inputs and `_Retval` nodes for its results. kernels/program/loading.cc reads and
 """
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -32,6 +32,12 @@ _PREFIXES = {PROGRAM: [""], STATEFUL_PROGRAM: [""], LOOP: ["condition_", "body_"
 def is_small_constant(value: Value) -> bool:
     is_known = value.is_constant and value.is_static and value.dtype in _EMBEDDED_TYPES
     return is_known and (shapes.size(value) or 0) * value.dtype.size <= _LARGEST_EMBEDDED_BYTES  # type: ignore[union-attr]
+
+
+def inputs_among(values: Iterable[Value], inside: Container[Node]) -> list[Value]:
+    """The values that a holder of these nodes takes as inputs. It stores small constants itself."""
+    outer = dict.fromkeys(value for value in values if value.node not in inside)
+    return [value for value in outer if not is_small_constant(value) or value.node.controls]
 
 
 def stored_steps(
@@ -89,9 +95,7 @@ def holder(
 
 
 def program(b: Builder, steps: Sequence[Node], results: Sequence[Value]) -> Node:
-    inside = {*steps}
-    read = dict.fromkeys(v for step in steps for v in step.inputs if v.node not in inside)
-    inputs = [value for value in read if not is_small_constant(value) or value.node.controls]
+    inputs = inputs_among((value for step in steps for value in step.inputs), {*steps})
     is_stateful = any(ops.definition(step.op).is_stateful for step in steps)
     attrs = stored_steps("", [[value] for value in inputs], steps, results)
     return holder(b, STATEFUL_PROGRAM if is_stateful else PROGRAM, inputs, results, **attrs)

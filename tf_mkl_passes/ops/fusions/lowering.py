@@ -6,7 +6,7 @@ from typing import Any
 
 from ...analysis.exactness import INPUT_NEEDS
 from ...graph import ops
-from ...graph.ir import Node, Value
+from ...graph.ir import Node
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Replacement
 from ...targets import programs
@@ -46,14 +46,10 @@ def _write_step(region: Region, node: Node, proto: Any) -> None:
 def fusion(b: Builder, region: Region, order: Sequence[Node]) -> Replacement:
     """`order` has all of the region's nodes in order of execution."""
     inside, replaced = region.nodes, {*region.replaced}
-
-    def given(values: Sequence[Value]) -> dict[Value, None]:
-        outer = (value for value in values if value.node not in inside)
-        return {v: None for v in outer if not programs.is_small_constant(v) or v.node.controls}
-
-    sizes = given([value for node in region.steps for value in steps.size_inputs(node)])
-    sizes |= given([value for node in region.size_steps for value in node.inputs])
-    tensors = given([value for node in region.steps for value in steps.tensor_inputs(node)])
+    sizes = [value for node in region.steps for value in steps.size_inputs(node)]
+    sizes += [value for node in region.size_steps for value in node.inputs]
+    tensors = [value for node in region.steps for value in steps.tensor_inputs(node)]
+    sizes, tensors = (programs.inputs_among(values, inside) for values in (sizes, tensors))
     inputs = [*(value for value in tensors if value not in sizes), *sizes]
     shapes = [node for node in region.shapes if not replaced.issuperset(node.readers())]
     results = [node.output for node in (region.steps[-1], *shapes)]

@@ -57,10 +57,7 @@ def _graph_def(inputs: Sequence[Value], nodes: Sequence[Node], results: Sequence
 def memo(b: Builder, nodes: Sequence[Node], is_weight: bool) -> Replacement:
     """The nodes are in order of execution."""
     inside = {*nodes}
-    read = dict.fromkeys(v for node in nodes for v in node.inputs if v.node not in inside)
-    inputs = [
-        value for value in read if not programs.is_small_constant(value) or value.node.controls
-    ]
+    inputs = programs.inputs_among((value for node in nodes for value in node.inputs), inside)
     results = [v for node in nodes for v in node.outputs if any(r not in inside for r, _ in v.uses)]
     content = _graph_def(inputs, nodes, results).SerializeToString(deterministic=True)
     attrs = ops.encode(
