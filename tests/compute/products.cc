@@ -106,7 +106,7 @@ ConvPlan PlanOf(const Context& context, const ConvShape& s, Preference preferenc
 template <typename T>
 void DenseProducts(const Context& context) {
   for (int i = 0; i < 12; ++i) {
-    const ProductShape p = {PickOf({1, Pick(2, 13), Pick(14, 300)}), Pick(1, 200),
+    const ProductShape p = {PickOf({1, 2, Pick(3, 13), Pick(14, 300)}), Pick(1, 200),
                             PickOf({Pick(1, 200), 16 * Pick(1, 12)})};
     const Layer layer({1, Along(1, 1, 0), Along(p.rows, 1, 0), p.depth, p.columns, 1});
     Typed<T> typed(layer);
@@ -135,6 +135,20 @@ void DenseProducts(const Context& context) {
   }
 }
 MKL_TEST(DenseProducts);
+
+// Only the ends of these are copied to be padded.
+template <typename T>
+void LongSequences(const Context& context) {
+  for (int i = 0; i < 8; ++i) {
+    const int64_t window = Pick(2, 5), dilation = Pick(1, 3), span = (window - 1) * dilation;
+    Axis x = Along(Pick(60, 90), window, Pick(0, span), Pick(1, 3), dilation);
+    if (i % 2) x.after = 0, x.out = (x.in + x.before - span - 1) / x.stride + 1;  // causal
+    const ConvShape s = {
+        Pick(1, 3), Along(Pick(1, 4), 1, 0, Pick(1, 2)), x, Pick(1, 9), Pick(1, 20), 1};
+    Check<T>(context, PlanOf<T>(context, s, Preference::kDirect), s, Algorithm::kDirect);
+  }
+}
+MKL_TEST(LongSequences);
 
 template <typename T>
 void DirectAndDepthwise(const Context& context) {
@@ -226,7 +240,9 @@ void EveryWinogradTilingAndSchedule(const Context& context) {
     for (auto schedule :
          {WinogradPlan::kByTiles, WinogradPlan::kByChannels, WinogradPlan::kByPositions}) {
       auto axis = [](int window) {
-        return Along(window + Pick(0, 6), window, Pick(0, window / 2));
+        const int64_t dilation = PickOf({1, 1, 2, 3});
+        return Along((window - 1) * dilation + Pick(1, 14), window, Pick(0, window / 2), 1,
+                     dilation);
       };
       const WinogradTiling& tiling = kWinogradTilings[i];
       const ConvShape s = {Pick(1, 2),  axis(tiling.window_h), axis(tiling.window_w),

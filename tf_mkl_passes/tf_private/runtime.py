@@ -14,7 +14,7 @@ from ..base.errors import Error
 from .modules import (
     EAGER_EXTENSION,
     atomic_function,
-    cancellation,
+    cancellation_of_thread,
     config_pb2,
     context,
     default_graph,
@@ -29,9 +29,10 @@ def plain_runtime() -> Any:
     runtime = context._context
     if runtime is None or not runtime._thread_local_data.is_eager or not is_nothing_recording():
         return None
-    return (
-        None if default_graph()._distribution_strategy_stack or cancellation.context() else runtime
-    )
+    # TensorFlow's own accessors take several times as long, when these are not set.
+    if default_graph()._thread_local.__dict__.get("_distribution_strategy_stack"):
+        return None
+    return None if cancellation_of_thread.__dict__.get("manager_stack") else runtime
 
 
 def run_function(name: str, outputs: int, inputs: Sequence[Any], executor: str = "") -> list[Any]:

@@ -30,7 +30,8 @@ ProductPlan CutProduct(const Budget& b, const ProductShape& s) {
   const int64_t input_room = b.l2 / 4;
   // With few rows, the time goes to fetching the weights.
   const int64_t cell_work = s.depth * DivUp(kFetchWork, s.rows);
-  Grid grid = {{s.rows, 1, b.tile.rows}, {s.columns, 1, b.tile.panel}, cell_work};
+  const int64_t width = b.tile.panel * b.tile.PanelsAtATime(s.rows);
+  Grid grid = {{s.rows, 1, b.tile.rows}, {s.columns, 1, width}, cell_work};
   // A thread whose share is a range of rows reads all of the weights, but mostly input that it
   // wrote itself.
   grid.by_rows = s.rows >= 15 * b.tile.rows * b.threads;
@@ -44,8 +45,9 @@ ProductPlan CutProduct(const Budget& b, const ProductShape& s) {
   } else {
     grid.rows.parts = DivUp(s.rows, tallest);
   }
-  const int64_t wanted = TasksWorth(grid.work(), b.threads == 1 ? 1 : kTasksPerThread * b.threads);
-  grid.columns.parts = std::min(DivUp(s.columns, b.tile.panel), DivUp(wanted, grid.rows.parts));
+  int64_t wanted = TasksWorth(grid.work(), b.threads == 1 ? 1 : kTasksPerThread * b.threads);
+  if (wanted > b.threads) wanted -= wanted % b.threads;
+  grid.columns.parts = std::min(DivUp(s.columns, width), DivUp(wanted, grid.rows.parts));
   return {Balanced(grid, b.tile, b.threads, tallest), b.depth_block()};
 }
 
@@ -129,9 +131,7 @@ const char* TryWinograd(const ConvRequest& r, ConvPlan& plan) {
   const ConvShape& s = r.shape;
   const bool forced = r.preference == Preference::kWinograd;
   if (s.groups > 1) return "it has groups";
-  if (s.y.stride * s.x.stride > 1 || s.y.dilation * s.x.dilation > 1) {
-    return "it is strided or dilated";
-  }
+  if (s.y.stride * s.x.stride > 1) return "it is strided";
   const std::optional<TileMap> map = ChooseTiling(s, forced);
   if (!map) return ChooseTiling(s, true) ? "it would not be faster" : "no tiling has this window";
   if (r.preference == Preference::kDirect) return "the direct algorithm was asked for";
@@ -243,6 +243,8 @@ std::optional<ConvPlan> PlanWidened(const Machine& machine, const ConvShape& s,
   constexpr int64_t kFewestTiles = 32;
   constexpr double kLeastFilled = 0.85;
   if (machine.extensions.amx || s.pointwise()) return {};
+  // The narrow transforms take only tiles of neighbouring pixels.
+  if (s.y.dilation * s.x.dilation > 1) preference = Preference::kDirect;
   const ConvPlan plan = PlanConv(machine, kTypeOf<float>, s, preference, true);
   if (plan.algorithm == Algorithm::kTapByTap) return plan;
   const TileMap& map = plan.winograd.map;

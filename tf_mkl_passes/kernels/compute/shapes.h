@@ -59,11 +59,13 @@ struct VolumeShape {
   }
 };
 
-// How the tiles of kWinogradTilings[index] cover a convolution's output.
+// How the tiles of kWinogradTilings[index] cover a convolution's output. A tile's pixels lie as far
+// apart as the window's taps, so under dilation that many tiles interleave.
 struct TileMap {
   int index = 0;
   WinogradTiling tiling = {};
   int size_h = 0, size_w = 0, positions = 0;  // of a tile's input
+  int64_t step_h = 1, step_w = 1;             // between a tile's pixels
   int64_t down = 0, across = 0, tiles = 0;
 
   TileMap() = default;
@@ -73,16 +75,27 @@ struct TileMap {
         size_h(tiling.out_h + tiling.window_h - 1),
         size_w(tiling.out_w + tiling.window_w - 1),
         positions(size_h * size_w),
-        down(DivUp(s.y.out, tiling.out_h)),
-        across(DivUp(s.x.out, tiling.out_w)),
+        step_h(s.y.dilation),
+        step_w(s.x.dilation),
+        down(TilesAlong(s.y, tiling.out_h)),
+        across(TilesAlong(s.x, tiling.out_w)),
         tiles(s.batch * down * across) {}
 
   struct Corner {
     int64_t image, y, x;
   };
   Corner CornerOf(int64_t tile) const {
-    return {tile / across / down, tile / across % down * tiling.out_h,
-            tile % across * tiling.out_w};
+    return {tile / across / down, Start(tile / across % down, tiling.out_h, step_h),
+            Start(tile % across, tiling.out_w, step_w)};
+  }
+
+ private:
+  static int64_t TilesAlong(const Axis& a, int64_t each) {
+    const int64_t span = each * a.dilation;
+    return a.out / span * a.dilation + std::min(a.out % span, a.dilation);
+  }
+  static int64_t Start(int64_t tile, int64_t each, int64_t step) {
+    return step == 1 ? tile * each : tile / step * step * each + tile % step;
   }
 };
 

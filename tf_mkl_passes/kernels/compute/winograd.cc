@@ -152,7 +152,8 @@ class Steps {
       const Pixel* pixels[kMostPositions];
       for (int i = 0; i < map_.size_h; ++i) {
         for (int j = 0; j < map_.size_w; ++j) {
-          const int64_t y = top + i - s.y.before, x = left + j - s.x.before;
+          const int64_t y = top + i * s.y.dilation - s.y.before,
+                        x = left + j * s.x.dilation - s.x.before;
           const bool inside = y >= 0 && y < s.y.in && x >= 0 && x < s.x.in;
           const int64_t pixel = (image * s.y.in + y) * s.x.in + x;
           pixels[i * map_.size_w + j] =
@@ -195,8 +196,8 @@ class Steps {
       for (int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
         const auto [image, y, x] = map_.CornerOf(tile);
         const int64_t start = ((image * s_.y.out + y) * s_.x.out + x) * c + channels.begin;
-        WriteTile(tile, image, y, x, channels, sums, ends_.out + start, s_.x.out * c, c,
-                  ends_.epilogue.At(start, channels.begin));
+        WriteTile(tile, image, y, x, channels, sums, ends_.out + start, s_.x.out * c * map_.step_h,
+                  c * map_.step_w, ends_.epilogue.At(start, channels.begin));
       }
     }
   }
@@ -227,15 +228,15 @@ class Steps {
                  const Epilogue<T>& epilogue) {
     const TileCheck check =
         transforms_.output(sums.At(0, tile, channels.begin), sums.stride, channels.size(),
-                           std::min<int64_t>(map_.tiling.out_h, s_.y.out - y),
-                           std::min<int64_t>(map_.tiling.out_w, s_.x.out - x), out, row_stride,
+                           std::min<int64_t>(map_.tiling.out_h, Left(s_.y, y)),
+                           std::min<int64_t>(map_.tiling.out_w, Left(s_.x, x)), out, row_stride,
                            pixel_stride, epilogue);
     if (!check.is_finite) finite_ = false;
     for (uint32_t pixels = check.imprecise; pixels && finite_; pixels &= pixels - 1) {
       const int pixel = __builtin_ctz(pixels);
       const int down = pixel / map_.tiling.out_w, across = pixel % map_.tiling.out_w;
       const int64_t at = down * row_stride + across * pixel_stride + check.first_channel;
-      WritePixelDirectly(image, y + down, x + across,
+      WritePixelDirectly(image, y + down * map_.step_h, x + across * map_.step_w,
                          {channels.begin + check.first_channel, channels.begin + check.end_channel},
                          out + at, epilogue.At(at, check.first_channel));
     }
@@ -249,8 +250,8 @@ class Steps {
     std::vector<T> factors(s_.depth());
     int64_t count = 0;
     for (int64_t tap = 0; tap < s_.y.window * s_.x.window; ++tap) {
-      const int64_t row = y + tap / s_.x.window - s_.y.before;
-      const int64_t column = x + tap % s_.x.window - s_.x.before;
+      const int64_t row = y + tap / s_.x.window * s_.y.dilation - s_.y.before;
+      const int64_t column = x + tap % s_.x.window * s_.x.dilation - s_.x.before;
       if (row < 0 || row >= s_.y.in || column < 0 || column >= s_.x.in) continue;
       const Pixel* const in = ends_.in + ((image * s_.y.in + row) * s_.x.in + column) * ends_.pitch;
       for (int64_t c = 0; c < s_.in_channels; ++c) {
@@ -266,6 +267,11 @@ class Steps {
     const T* const scale = filter_.scale ? filter_.scale + channels.begin : nullptr;
     kernels_.affine({out, 0, out, 0, 1, size, scale, epilogue.bias, {}});
     kernels_.affine({out, 0, out, 0, 1, size, nullptr, epilogue.addend, epilogue.activation});
+  }
+
+  // How many of a tile's pixels from `start` on could lie inside the output.
+  static int64_t Left(const Axis& a, int64_t start) {
+    return a.dilation == 1 ? a.out - start : DivUp(a.out - start, a.dilation);
   }
 
   static T Widened(Pixel value) {

@@ -47,7 +47,7 @@ void NarrowConvolutions::Run(const Context& context, const ConvShape& s, const N
   ConvShape in_bytes = s;
   in_bytes.in_channels = in.pixels.stride;
   const Patches<uint8_t> patches(context, in_bytes, static_cast<const uint8_t*>(in.pixels.data),
-                                 s.pointwise() ? nullptr : BlankPixels(s, in).data());
+                                 s.pointwise() ? nullptr : BlankPixels(s, in).data(), true);
   ConvShape padded = patches.padded();
   padded.in_channels /= BytesOf(element);
   if (s.pointwise()) {  // a dense layer's rows are quicker as one image

@@ -11,6 +11,7 @@ namespace {
 
 // The state of one feature during a call.
 struct Prepared {
+  Prepared() {}  // so that a vector of them is not zeroed first
   Tensor table, ids, mask, weights, bags, count;
   Entries entries;
   std::vector<float> factors, divisors;
@@ -60,7 +61,7 @@ class Part {
     auto input = [&](int index) {
       MKL_REQUIRE(index < call.input_count(), "A part of the lookup names no input");
       if (index < 0) return Tensor();
-      return size_t(index) < variables.size() ? variables[index] : call.Input(index);
+      return size_t(index) < variables.size() ? variables[index].Borrow() : call.Peek(index);
     };
     p.table = input(table_), p.weights = input(weights_);
     p.bags = input(grouping_.bags), p.count = input(grouping_.count);

@@ -22,6 +22,8 @@ class Call {
   virtual int input_count() const = 0;
   virtual int output_count() const = 0;
   virtual Tensor Input(int index) const = 0;
+  // The input, for a kernel that only reads it during the call. It may be a Borrow().
+  virtual Tensor Peek(int index) const { return Input(index); }
   // Whether the input is that tensor, by address and size. Cheaper than reading it.
   virtual bool InputIs(int index, const Tensor& tensor) const = 0;
   virtual void SetOutput(int index, const Tensor& tensor) const = 0;

@@ -45,6 +45,14 @@ class Tensor {
   // The same numbers in another shape.
   Tensor As(Dims dims) const;
 
+  // The same tensor without a count of references, which is slow to keep. It must not outlive this
+  // one.
+  Tensor Borrow() const {
+    Tensor borrowed;
+    borrowed.body_ = {std::shared_ptr<Body>(), body_.get()};
+    return borrowed;
+  }
+
   // How many objects of this class, views included, share this one's reference to the buffer.
   long copies() const { return body_.use_count(); }
 

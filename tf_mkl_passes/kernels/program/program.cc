@@ -26,6 +26,7 @@ class Program::StepCall final : public Call {
   int output_count() const override { return step_.outputs.size(); }
 
   Tensor Input(int index) const override { return frame_[Value(index)]; }
+  Tensor Peek(int index) const override { return frame_[Value(index)].Borrow(); }
 
   bool InputIs(int index, const Tensor& tensor) const override {
     const Tensor& input = frame_[Value(index)];

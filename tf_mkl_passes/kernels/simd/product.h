@@ -40,6 +40,20 @@ struct Registers {
       for (int v = 0; v < Vectors; ++v) AddProduct(sums[r][v], x, weights[v]);
     }
   }
+
+  // The same for a row that goes through several panels, which are `panel_size` apart.
+  template <typename In>
+  MKL_INLINE void Step(const In& in, const T* row, int64_t panel_size) {
+    Vec x[Rows];
+    MKL_UNROLL
+    for (int r = 0; r < Rows; ++r) x[r] = Splat(in(r));
+    MKL_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Vec weights = Load(row + v / kTileVectors * panel_size + v % kTileVectors * kWidth);
+      MKL_UNROLL
+      for (int r = 0; r < Rows; ++r) AddProduct(sums[r][v], x[r], weights);
+    }
+  }
 };
 
 // A CPU that is asked for one cache line fetches its neighbour too.
@@ -48,7 +62,7 @@ constexpr bool StartsPairOfLines(int column) { return column * sizeof(T) % (2 * 
 // The part of a panel that all the rows pass over before the next part is read.
 struct Slice {
   const T* weights;
-  int64_t pitch;
+  int64_t pitch, panel_size;
   int64_t column, columns;  // of the output
   const int64_t* offsets;   // of all rows, or of one tile's if rows are evenly spaced
   const int64_t* tap;
@@ -68,8 +82,9 @@ constexpr int StepsPerFetch(int64_t vectors) { return vectors > 2 ? 1 : 2; }
 template <int Rows, int Vectors>
 MKL_INLINE void Accumulate(const T* data, const int64_t* offsets, Slice& slice,
                            Registers<Rows, Vectors>& tile) {
-  const int64_t depth = slice.depth, ahead_step = slice.ahead_step;
-  const int64_t pitch = Vectors == kTileVectors ? kPanel : slice.pitch;
+  constexpr bool kIsWide = Vectors > kTileVectors;
+  const int64_t depth = slice.depth, ahead_step = slice.ahead_step, panel_size = slice.panel_size;
+  const int64_t pitch = Vectors >= kTileVectors ? kPanel : slice.pitch;
   const T* weights = slice.weights;
   const char* ahead = slice.ahead;
   alignas(Vec) T totals[Rows * Vectors * kWidth];
@@ -82,7 +97,12 @@ MKL_INLINE void Accumulate(const T* data, const int64_t* offsets, Slice& slice,
     MKL_UNROLL
     for (int r = 0; r < Rows; ++r) in[r] = start + offsets[r];
     auto step = [&](int64_t k) MKL_LAMBDA {
-      tile.Step([&](int r) MKL_LAMBDA { return in[r][k]; }, weights);
+      auto input = [&](int r) MKL_LAMBDA { return in[r][k]; };
+      if constexpr (kIsWide) {
+        tile.Step(input, weights, panel_size);
+      } else {
+        tile.Step(input, weights);
+      }
       weights += pitch;
     };
     for (int64_t k = 0; k < depth;) {
@@ -99,7 +119,7 @@ MKL_INLINE void Accumulate(const T* data, const int64_t* offsets, Slice& slice,
       for (; k + 4 <= stop; k += 4) {
         MKL_UNROLL
         for (int i = 0; i < 4; ++i) {
-          if (i % StepsPerFetch(Vectors) == 0) {
+          if (!kIsWide && i % StepsPerFetch(Vectors) == 0) {
             __builtin_prefetch(ahead, 0, 2);
             ahead += ahead_step;
           }
@@ -157,7 +177,7 @@ struct ProductTiles {
       }
       Accumulate(p.in.data + slice.skipped + row * row_step, offsets + row * offset_step, slice,
                  tile);
-      if (slice.columns < Vectors * kWidth) {
+      if (Vectors <= kTileVectors && slice.columns < Vectors * kWidth) {
         T sums[Rows * kPanel];
         tile.Each([&](Vec& sum, int r, int c) MKL_LAMBDA { Store(sums + r * kPanel + c, sum); });
         StoreRagged(sums, Rows, slice.columns, finisher, addend, out, stride);
@@ -176,10 +196,19 @@ struct ProductTiles {
   }
 };
 
+// The loop for one or two rows of several whole panels. Each sum has the same terms in the same
+// order as in any other tile, so the result does not depend on how the work is cut.
+auto WideTile(int64_t rows, int64_t panels) {
+  constexpr int kForOneRow = kTile.PanelsAtATime(1), kForTwoRows = kTile.PanelsAtATime(2);
+  if (rows == 2) return ProductTiles<2, kForTwoRows * kTileVectors>::Run;
+  return panels == 2 ? ProductTiles<1, 2 * kTileVectors>::Run
+                     : ProductTiles<1, kForOneRow * kTileVectors>::Run;
+}
+
 void Multiply(const Product<T>& p) {
   static constexpr BySize<ProductTiles> kTiles;
   static constexpr int64_t kOnlyTap = 0;
-  alignas(Vec) static constexpr T kZeros[kPanel] = {};
+  alignas(Vec) static constexpr T kZeros[kTile.PanelsAtATime(1) * kPanel] = {};
   const Finisher finisher(p.epilogue);
   // Rows are shared out evenly: a tile of one or two rows would leave the FMA units idle.
   const int64_t tiles = Parts(p.in.count, kTileRows);
@@ -195,14 +224,18 @@ void Multiply(const Product<T>& p) {
   const float fetch_share = 1.f / tiles;
   Slice s;
   s.sum_length = p.sum_length;
+  s.panel_size = taps * run * kPanel;
+  const int64_t most_panels = kTile.PanelsAtATime(p.in.count);
   s.offsets = p.in.offsets ? p.in.offsets : spaced;
   for (s.column = 0; s.column < p.columns; s.column += s.columns) {
     const int64_t first = p.first_column + s.column, inside = first % kPanel;
-    s.columns = Least(p.columns - s.column, kPanel - inside);
+    int64_t panels = inside ? 1 : most_panels;
+    while (panels > 1 && panels * kPanel > p.columns - s.column) panels /= 2;
+    s.columns = Least(p.columns - s.column, panels * kPanel - inside);
     s.pitch = Least(kPanel, Parts(p.weights.columns - (first - inside), kWidth) * kWidth);
     s.weights = p.weights.data + (first - inside) * taps * run + inside;
     const int64_t vectors = Parts(s.columns, kWidth);
-    const auto* const by_rows = kTiles.loops[vectors - 1];
+    const auto* const by_rows = kTiles.loops[Least(vectors, kTileVectors) - 1];
     const int64_t fetched = StepsPerFetch(vectors) * s.pitch * sizeof(T);
     s.ahead_step = Least(kCacheLine, fetched * fetch_share);
 
@@ -227,7 +260,8 @@ void Multiply(const Product<T>& p) {
         const T* const next = s.weights + s.taps * s.depth * s.pitch;
         s.ahead = reinterpret_cast<const char*>(next);
         if (taller) by_rows[height](p, finisher, bias, 0, taller, s);
-        by_rows[height - 1](p, finisher, bias, taller * (height + 1), tiles - taller, s);
+        const auto loop = panels > 1 ? WideTile(height, panels) : by_rows[height - 1];
+        loop(p, finisher, bias, taller * (height + 1), tiles - taller, s);
         s.weights = next;
       } while ((s.skipped += s.depth) < run);
     }

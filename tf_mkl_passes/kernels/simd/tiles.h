@@ -40,6 +40,12 @@ struct Tile {
   int64_t width;  // elements in a vector
   int64_t rows, vectors;
   int64_t panel;  // columns: vectors * width
+
+  // It takes eight independent sums to keep the FMA units busy, so a product with very few rows
+  // works on several panels at a time.
+  __attribute__((always_inline)) constexpr int64_t PanelsAtATime(int64_t product_rows) const {
+    return product_rows * vectors <= 4 ? 8 / (product_rows * vectors) : 1;
+  }
 };
 
 constexpr Tile TileFor(Isa isa, ElementType type) {

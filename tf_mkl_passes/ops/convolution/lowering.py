@@ -194,7 +194,7 @@ def forgoes_winograd(node: Node, config: Config) -> bool:
         or node.attr("algorithm") == config.algorithm
     ):
         return False
-    dense = max(node.attr("strides") + node.attr("dilations")) == 1
+    dense = max(node.attr("strides")) == 1
     shape = node.inputs[1].shape or ()
     by_channel = node.attr("depthwise") or shape[2:3] == (1,)
     return dense and not by_channel and shape[:2] != (1, 1)
