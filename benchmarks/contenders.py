@@ -38,11 +38,17 @@ def _stock(
 
     if enable:
         mkl.enable()
-    work = suites.build(name)
+    work = suites.build(name, **(options if name.startswith("train_") else {}))
     if work.signature is None:
         return lambda example: lambda: np.float32(work.call(*example))
     call = (lambda *inputs: inputs[0]) if is_empty else work.call
     return _calling(tf.function(call, input_signature=work.signature, **options))
+
+
+def _pytorch(name: str, _: Path) -> Prepare:
+    from pytorch_models import training_step
+
+    return lambda example: training_step(name.removeprefix("train_"), *example)
 
 
 def _decorated(
@@ -172,12 +178,18 @@ class Way(NamedTuple):
     options: Mapping[str, Any] = {}
     export: str | None = None  # the method of `Exports` that writes what it loads
     is_ours: bool = False
+    environment: Mapping[str, str] = {}
+    is_comparable: bool = True  # it has stock's weights and random numbers
 
 
 CONTENDERS = {
     "stock": Way(_stock),
     "XLA": Way(_stock, {"jit_compile": True}),
-    "empty call": Way(_stock, {"is_empty": True}),
+    "JAX": Way(
+        _stock, {"jit_compile": True}, environment={"KERAS_BACKEND": "jax"}, is_comparable=False
+    ),
+    "PyTorch": Way(_pytorch, is_comparable=False),
+    "empty call": Way(_stock, {"is_empty": True}, is_comparable=False),
     "enable": Way(_stock, {"enable": True}, is_ours=True),
     "frozen": Way(_decorated, is_ours=True),
     "live": Way(_decorated, {"freeze": False}, is_ours=True),
@@ -187,7 +199,7 @@ CONTENDERS = {
     "int8": Way(_decorated, {"precision": "int8"}, is_ours=True),
     "bfloat16": Way(_decorated, {"precision": "bfloat16"}, is_ours=True),
     "stock session": Way(_session, {"model": "stock"}, "saved_models"),
-    "empty session": Way(_session, {"model": "empty"}, "saved_models"),
+    "empty session": Way(_session, {"model": "empty"}, "saved_models", is_comparable=False),
     "session": Way(_session, {"model": "rewritten"}, "saved_models"),
     "OpenVINO": Way(_openvino, {}, "onnx"),
     "OpenVINO int8": Way(_openvino, {"precision": "int8"}, "onnx"),

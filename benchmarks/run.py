@@ -43,6 +43,7 @@ class Race:
     def _worker(self, name: str) -> Worker:
         if name not in self._workers:
             environment = {"TF_ENABLE_ONEDNN_OPTS": "0", "PYTHONSAFEPATH": "1", "NNCF_CI": "1"}
+            environment |= CONTENDERS[_way(name)].environment if _way(name) in CONTENDERS else {}
             if name.endswith(BASELINE):
                 environment["PYTHONPATH"] = os.pathsep.join([str(self._baseline), *sys.path])
             self._workers[name] = Worker(environment, TIMEOUT)
@@ -109,7 +110,9 @@ class Race:
         outputs = self._ask_all(label, lambda _, worker: worker.call("output", example))
         if (first := self._suite.contenders[0]) not in outputs:
             return {}
-        for name in [name for name in outputs if not _is_inexact(name) and "empty" not in name]:
+        for name in [
+            n for n in outputs if CONTENDERS[_way(n)].is_comparable and not _is_inexact(n)
+        ]:
             if problem := difference(outputs[first], outputs[name]).problem:
                 self.notes.append(f"{label}: {name} is timed, but differs: {problem}")
         bursts = {name: functools.partial(self._workers[name].call, "burst") for name in outputs}

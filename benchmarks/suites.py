@@ -8,6 +8,7 @@ _IMAGES = "ResNet50 MobileNetV2 DenseNet121 InceptionV3 EfficientNetB0 MobileNet
 _SERVED = "lstm gru tcn unet atrous_pyramid convnext"
 _RANKING = "dlrm deepfm mmoe two_tower"
 _TRANSFORMERS = "DebertaV2 XLNet GPTJ Swin MobileViT"
+_TRAINING = "transformer_encoder small_gpt lstm mlp unet small_cnn"
 _HAND_WRITTEN = "conformer graph_attention diffusion"
 
 # The module, the function and the arguments that build each workload.
@@ -23,19 +24,22 @@ WORKLOADS: dict[str, tuple[Any, ...]] = {
     "hf_distilbert": ("pretrained", "embedder", "distilbert/distilbert-base-uncased"),
     **{f"hf_{name}": ("pretrained", name) for name in ("resnet", "whisper_encoder", "t5_generate")},
     **{f"dlrm_{name}": ("ranking", "training", name) for name in ("sgd", "adagrad", "adam")},
+    **{f"train_{n}": ("training", "workload", n) for n in (*_TRAINING.split(), "normed_stack")},
+    "train_distilbert": ("fine_tuning", "distilbert", False),
+    "train_distilbert_lora": ("fine_tuning", "distilbert", True),
     "fit_ResNet20": ("workload", "fitting", "ResNet20", 32),
     "fit_MobileNetV2": ("workload", "fitting", "MobileNetV2", 32, (96, 96, 3)),
     "fit_MLP": ("workload", "fitting", "MLP", 256),
 }
 
 
-def build(name: str) -> Any:
+def build(name: str, **options: Any) -> Any:
     """Each process gets the same weights, since they are seeded."""
     import keras
 
     keras.utils.set_random_seed(0)
     module, function, *arguments = WORKLOADS[name]
-    return getattr(import_module(module), function)(*arguments)
+    return getattr(import_module(module), function)(*arguments, **options)
 
 
 class Suite(NamedTuple):
@@ -52,6 +56,7 @@ class Suite(NamedTuple):
 
 
 _PEERS = ["OpenVINO", "ONNX Runtime", "LiteRT"]
+_TRAINING_PEERS = ["XLA", "JAX", "PyTorch"]
 _INT8_PEERS = ["OpenVINO int8", "ONNX Runtime int8"]
 _OVER_STOCK = {name: (name, "stock") for name in (*_PEERS, "frozen", "live")}
 _OVER_PEERS = {"frozen / best peer": ("frozen", "|".join(_PEERS))}
@@ -86,6 +91,22 @@ SUITES = {
         most_examples=1,
     ),
     "training": Suite(
+        " ".join(f"train_{name}" for name in (*_TRAINING.split(), "normed_stack")),
+        ["stock", *_TRAINING_PEERS, "enable"],
+        {
+            **{name: (name, "stock") for name in (*_TRAINING_PEERS, "enable")},
+            "enable / best peer": ("enable", "|".join(["stock", *_TRAINING_PEERS])),
+        },
+    ),
+    "fine-tuning": Suite(
+        "train_distilbert train_distilbert_lora",
+        ["stock", "PyTorch", "enable"],
+        {
+            **{name: (name, "stock") for name in ("PyTorch", "enable")},
+            "enable / PyTorch": ("enable", "PyTorch"),
+        },
+    ),
+    "more training": Suite(
         "fit_ResNet20 fit_MobileNetV2 fit_MLP dlrm_sgd dlrm_adagrad dlrm_adam",
         ["stock", "enable", "live"],
         {"enable": ("enable", "stock"), "decorator": ("live", "stock")},

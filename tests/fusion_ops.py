@@ -101,7 +101,19 @@ class Chain:
 
     def unary(self, x, shape):
         curves = (tf.tanh, tf.nn.relu, tf.abs, tf.sigmoid, tf.nn.leaky_relu, tf.nn.gelu)
-        return self.pick(*curves, lambda x: x * 0.3 + 1, lambda x: tf.tanh(x) ** 2)(x)
+        curves += (tf.nn.elu, tf.math.erf, tf.math.erfc, lambda x: x * 0.3 + 1)
+        roots = self.pick(tf.sqrt, tf.math.rsqrt, tf.math.reciprocal)
+        curves += (lambda x: roots(x * x + 0.5), lambda x: tf.math.divide_no_nan(x, x * x + 1))
+        power = self.pick(2, 2, 3)
+        return self.pick(*curves, lambda x: tf.tanh(x) ** power)(x)
+
+    def dropout(self, x, shape):
+        seed = self.random.integers(1 << 30, size=2)
+        return tf.nn.experimental.stateless_dropout(x, self.pick(0.1, 0.5), seed)
+
+    def cross_entropy(self, x, shape):
+        labels = self.fed(self.random.integers(max(shape[-1], 1), size=shape[:-1]).astype("i"))
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x)
 
     def binary(self, x, shape):
         op = self.pick(tf.add, tf.subtract, tf.multiply, tf.maximum, tf.minimum)
@@ -193,14 +205,26 @@ class Chain:
 OPS = [
     *"transpose transpose reshape reshape slice window split reverse tile join pad roll".split(),
     *"blocks unary binary select reduce reduce softmax matmul einsum attention".split(),
-    *"gather segments".split(),
+    *"gather segments dropout cross_entropy".split(),
 ]
 
 
-def random_chain(seed):
-    """Returns a graph, the names of its values, its feeds, and the ops that it was made of."""
-    shapes = []
-    for is_static in (True, False):
+def _with_gradients(chain, values, shape):
+    """Adds the gradient of a loss by each float input, and then all of those as one vector."""
+    loss = tf.reduce_sum(values[-1] * chain.numbers(*shape))
+    fed = [values[0].graph.get_tensor_by_name(name) for name in chain.feeds]
+    found = tf.gradients(loss, [x for x in fed if x.dtype == tf.float32])
+    found = [tf.convert_to_tensor(each) for each in found if each is not None]
+    return [*values, *found, tf.concat([tf.reshape(each, [-1]) for each in found], 0)]
+
+
+def random_chain(seed, trains=False):
+    """Returns a graph, the names of its values, its feeds, and the ops that it was made of.
+
+    Half of the chains that train have static shapes, since autodiff writes other ops for those.
+    """
+    shapes, last_shape = [], None
+    for is_static in (True, False)[: 1 if trains and seed % 2 else 2]:
         with tf.Graph().as_default() as graph:
             chain = Chain(seed, is_static)
             values = [chain.first()]
@@ -215,4 +239,8 @@ def random_chain(seed):
                     values.append(getattr(chain, name)(values[-1], shape))
                 except ValueError:  # the static shapes do not fit
                     return None
+            last_shape = values[-1].shape.as_list() if is_static else last_shape
+            if trains and None in last_shape:
+                return None
+            values = _with_gradients(chain, values, last_shape) if trains else values
     return graph.as_graph_def(), [value.name for value in values], chain.feeds, chain.used

@@ -75,7 +75,7 @@ def graphs():
     for example in (example for family in FAMILIES for example in family.examples):
         graph_def, feeds = rewritten(example_of(example))
         yield graph_def, feeds
-        if {"_MklUpdate", "_MklInputConversion"} & {*example.kernels.split()}:
+        if {"_MklUpdates", "_MklInputConversion"} & {*example.kernels.split()}:
             yield rewritten(example_of(example), CHANNEL_BLOCKED)
             yield scheduled(graph_def, [n.name for n in unread_nodes(graph_def)]).graph_def, feeds
     graph_def, feeds = rewritten(loop)
@@ -90,6 +90,7 @@ def graphs():
         yield rewritten(narrow, config, calibrate)
     # These hold the ops that only earlier formats have.
     yield stored("live_tables_rewritten", {"ids:0": [[1, 2, 3]]})
+    yield stored("update_rewritten", {"x:0": data(40, 60)})
     yield stored("rewritten", {"x:0": data(2, 8, 8, 3)})
     yield stored("sequence_rewritten", {"x:0": data(2, 8, 6)})
     yield stored("ranking_rewritten", RANKING_FEEDS)

@@ -218,6 +218,9 @@ def test_every_op_is_described_without_any_shape():
         "_MklSiblings": {"N": 4, "layers": 2},
         "_MklScatter": {"subtracts": True, "Tids": tf.int32},
         "_MklUpdate": {"N": 0, "ops": ["Neg"], "operands": [0, 0]},
+        "_MklUpdates": {"N": 0, "ops": ["Neg"], "operands": [0, 0], "targets": [0]},
+        "_MklDropoutMask": {"Tshape": tf.int32},
+        "_MklCrossEntropy": {"Tlabels": tf.int32},
         "_MklProjections": {"layers": 2, "num_args": 2},
         "_MklVolumeConv": {
             "strides": [1] * 3,

@@ -37,11 +37,10 @@ def problem_with(stock, actual):
     return difference(stock[-1], actual[0], atol=noise).problem
 
 
-@seeds(COUNT)
-def test_random_fusions(seeds):
+def compare_with_stock(seeds, trains):
     seen, failures = Counter(), []
     for seed in seeds:
-        if not (chain := random_chain(seed)):
+        if not (chain := random_chain(seed, trains)):
             continue
         graph_def, names, feeds, used = chain
         result = scheduled(graph_def, names[-1:])
@@ -54,6 +53,20 @@ def test_random_fusions(seeds):
             if problem := problem_with(stock, actual):
                 failures.append(f"seed {seed}, {used}: {' '.join(problem.split())}")
     assert not failures, "\n".join(dict.fromkeys(failures))
+    return seen
+
+
+@seeds(COUNT // 2)
+def test_random_gradients_of_fusions(seeds):
+    seen = compare_with_stock(seeds, trains=True)
+    assert seen["compared"] > 3 * len(seeds)
+    assert seen["_MklFusion"] > len(seeds) / 2
+    assert all(seen[name] for name in ("_MklDropoutMask", "_MklCrossEntropy", "refused"))
+
+
+@seeds(COUNT)
+def test_random_fusions(seeds):
+    seen = compare_with_stock(seeds, trains=False)
     assert seen["compared"] > 3 * len(seeds)
     assert seen["_MklFusion"] > len(seeds) / 2
     assert all(seen[name] for name in (*OPS, "_MklFusedAttention", "refused"))

@@ -66,4 +66,4 @@ def test_sessions_with_changing_fetches(seeds, grappler):
             pytest.fail(f"seed {seed}: {error}")
         while reports:
             seen.update(reports.pop().ops_after)
-    assert seen["_MklUpdate" if REACHES_VARIABLES else "_MklFormula"]
+    assert seen["_MklUpdates" if REACHES_VARIABLES else "_MklFormula"]

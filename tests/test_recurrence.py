@@ -184,7 +184,7 @@ def test_updates_are_seen_and_training_is_right():
             loss = tf.reduce_sum(layer(x) ** 2)
         return tape.gradient(loss, layer.trainable_variables)
 
-    assert not check(step, x).ops[KERNEL]
+    assert check(step, x).ops[KERNEL] == 2
     fast = mkl.function(lambda x: layer(x))
     for _ in range(2):
         with tf.GradientTape() as tape:

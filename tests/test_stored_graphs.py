@@ -94,6 +94,18 @@ def test_a_stored_model_with_live_tables_gives_what_its_original_does():
     assert_same(*(run_here(each, "y:0", feeds, setup=["init"]) for each in (original, stored)))
 
 
+@pytest.mark.variables
+@pytest.mark.parametrize(("name", "kernels"), [("update", {"_MklUpdate"})])
+def test_a_stored_training_step_gives_what_its_original_does(name, kernels):
+    original, stored = (
+        v1.GraphDef.FromString((STORED / f"{name}_{form}.pb").read_bytes())
+        for form in ("original", "rewritten")
+    )
+    assert kernels <= {node.op for node in stored.node}
+    feeds = [{"x:0": data(40, 60)}] * 2
+    assert_same(*(run_here(each, "y:0", feeds, setup=["init"]) for each in (original, stored)))
+
+
 @pytest.mark.parametrize(
     ("version", "kernels"),
     [

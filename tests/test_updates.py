@@ -43,7 +43,7 @@ def train(decorate, optimizer, steps=4):
     [
         ("sgd", {"_MklScatter": 3, "UnsortedSegmentSum": 0}),
         ("adagrad", {"_MklScatter": 6, "ResourceScatterSub": 0, "_MklHasZeroOrNan": 3}),
-        ("adam", {"_MklUpdate": 12, "UnsortedSegmentSum": 0}),
+        ("adam", {"_MklUpdates": 7, "UnsortedSegmentSum": 0}),
         ("rmsprop", {}),
     ],
 )
@@ -51,7 +51,7 @@ def test_steps_give_stocks_weights(optimizer, wanted):
     (_, expected), (step, actual) = (train(d, optimizer) for d in (tf.function, mkl.function))
     assert_same(expected, actual)
     ops = step.explain(tf.zeros((32, 3), tf.int32)).report.ops_after
-    wanted = wanted if REACHES_VARIABLES else {"_MklUpdate": 0, "_MklScatter": 0}
+    wanted = wanted if REACHES_VARIABLES else {"_MklUpdates": 0, "_MklScatter": 0}
     assert ops["_MklLookup"] == 1 and {name: ops[name] for name in wanted} == wanted
 
 
@@ -80,7 +80,7 @@ def test_under_a_mirrored_strategy():
             found.append(model.get_weights())
         assert_same(*found)
         ops = step.explain(ids).report.ops_after
-        assert (ops["_MklLookup"], ops["_MklUpdate"]) == (2, 6), ops
+        assert (ops["_MklLookup"], ops["AssignSubVariableOp"]) == (2, 0) and ops["_MklUpdates"], ops
     """
     python(script)
 
@@ -138,7 +138,7 @@ def _moment(m, rows, ids, count):
 def test_a_sparse_gradient_with_repeats_gaps_and_broadcasting(rows, ids, count):
     inputs = map(tf.constant, (data(*rows), np.int64(ids), np.int32(count)))
     function, ops = stepped(_moment, *inputs, shapes=[(None, None), (None,), ()])
-    assert ops["_MklUpdate"] == 1 and not ops["UnsortedSegmentSum"]
+    assert ops["_MklUpdates"] == 1 and not ops["UnsortedSegmentSum"]
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"segment_ids\[0\] = 200 is out of"):
         function(data(1, 17), np.int64([200]), np.int32(200))
 
@@ -199,8 +199,9 @@ def test_values_that_others_need_are_not_overwritten():
         m.assign_add(change, read_value=False)
         return g
 
-    for write in (keeps_old, keeps_change, writes_between):
-        assert not stepped(write, tf.constant(data(200, 17)))[1]["_MklUpdate"]
+    fused = (1, 0, 1) if REACHES_VARIABLES else (0, 0, 0)
+    for write, count in zip((keeps_old, keeps_change, writes_between), fused, strict=True):
+        assert stepped(write, tf.constant(data(200, 17)))[1]["_MklUpdates"] == count
 
 
 def test_the_search_for_zeros_and_nans():

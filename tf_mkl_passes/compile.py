@@ -51,6 +51,8 @@ def compile_module(
         barred = dict.fromkeys(["", *module.functions], JIT_COMPILE)
     elif freeze:
         freeze(report)
+    module.main.is_fetched_by_name = origin is Origin.FILE
+    _mark_device_span(module, origin)
     _lower(module, target, origin, barred, report)
 
     is_edited = bool(module.changed)
@@ -65,10 +67,8 @@ def compile_module(
     if before_programs:
         before_programs(report)
     if target.has_library and not target.calibration.is_trial:
-        module.main.is_fetched_by_name = origin is Origin.FILE
-        may_span_devices = _may_span_devices(module, origin)
-        for graph in module.graphs():
-            graph.may_span_devices = may_span_devices
+        module.main.is_fetched_by_name = origin is Origin.FILE  # it may have been restored
+        _mark_device_span(module, origin)
         _schedule(module, target, barred, report)
     if packed and not is_edited:
         module.reset()
@@ -116,8 +116,8 @@ def _lower(
             while not problems and (count := conditionals.fold(graph)):
                 folded[graph] += count
                 problems = pipeline.infer_shapes(graph, afresh=True)
-    exactness.mark(graphs, lambda node: [module.functions[name] for name in module.callees(node)])
     _mark_training(module, graphs[1:] if origin is Origin.FILE else graphs, graphs)
+    exactness.mark(graphs, lambda node: [module.functions[name] for name in module.callees(node)])
 
     for graph in graphs:
         if graph.name in was_called and graph.name not in is_called:  # it was inlined or fused
@@ -169,6 +169,12 @@ def _may_span_devices(module: Module, origin: Origin) -> bool:
         return len({n.device for n in module.main.nodes.values() if n.op == "VarHandleOp"}) > 1
     # Grappler's graphs have been placed, so each node names its device.
     return origin is not Origin.GRAPPLER and len(tf.config.list_logical_devices()) > 1
+
+
+def _mark_device_span(module: Module, origin: Origin) -> None:
+    may_span_devices = _may_span_devices(module, origin)
+    for graph in module.graphs():
+        graph.may_span_devices = may_span_devices
 
 
 def _schedule(module: Module, target: Target, barred: Container[str], report: Report) -> None:

@@ -101,6 +101,19 @@ def _sums_an_image(node: Node) -> bool:
     return axes is not None and (rank or 4) >= 4 and int(np.count_nonzero(axes)) >= 2
 
 
+def _is_gradient_norm(node: Node) -> bool:
+    """Whether it sums all the squares of a tensor in a training step, as clipping does.
+
+    The clipped gradient follows the norm smoothly, although comparisons pick its formula.
+    """
+    if not node.in_training or node.op not in ("Sum", "L2Loss"):
+        return False
+    terms = node.inputs[0].before("UnsortedSegmentSum").node
+    is_square = terms.op == "Square" or (terms.op == "Mul" and len({*terms.inputs}) == 1)
+    is_whole = node.output.shape is not None and {*node.output.shape} <= {1}
+    return node.op == "L2Loss" or (is_square and is_whole)
+
+
 def _chooses_a_gradient(node: Node) -> bool:
     """Whether it is the comparison in the gradient of a Maximum or a Minimum."""
     forward = {"GreaterEqual": "Maximum", "LessEqual": "Minimum"}.get(node.op)
@@ -233,7 +246,7 @@ class _Survey:
 
     def _before(self, node: Node, need: Exactness) -> Exactness:
         """What the inputs must keep, for the result to keep `need`."""
-        if node.op in _READS_NO_VALUES or node.fed:
+        if node.op in _READS_NO_VALUES or node.fed or _is_gradient_norm(node):
             return NONE
         if node.op in PRODUCTS:
             if node.attr("fused_ops"):

@@ -69,6 +69,12 @@ def _range(start: Array, limit: Array, step: Array) -> Array:
     return np.arange(int(start), int(limit), int(step), dtype=start.dtype)
 
 
+def _inverted(order: Array) -> Array:
+    if order.ndim != 1 or sorted(order) != [*range(order.size)]:
+        raise ValueError("TensorFlow refuses it")
+    return np.argsort(order).astype(order.dtype)
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda node, *arrays: function(*arrays)
 
@@ -103,6 +109,7 @@ EVALUATORS: dict[str, Callable[..., Any]] = {
 }
 # The rest of the arithmetic and the logic that models do on their sizes.
 _ON_SIZES: dict[str, Callable[..., Any]] = {
+    "InvertPermutation": _plain(_inverted),
     "Range": _on_integers(_range),
     "FloorDiv": _on_integers(np.floor_divide, divides=True),
     "FloorMod": _on_integers(np.mod, divides=True),

@@ -22,6 +22,7 @@ _LIKE_INPUT = (
     *(*families.UNARY, *families.ACTIVATION_GRADIENTS, *families.BATCH_NORMS),
     *"Identity StopGradient Cast BiasAdd Softmax LogSoftmax ZerosLike OnesLike ReverseV2 Cumsum "
     "MatrixBandPart LogicalNot AddN StringToHashBucketFast AsString Bucketize".split(),
+    *"RsqrtGrad SqrtGrad ReciprocalGrad EluGrad LeakyReluGrad MaxPoolGrad".split(),
 )
 
 
@@ -37,6 +38,11 @@ def of(value: Value) -> tuple[Number, ...]:
         for n, size in pairs
     )
     return value.sizes
+
+
+def assign(value: Value, known: Sequence[Number]) -> None:
+    value.sizes = tuple(known)
+    value.shape = tuple(n if isinstance(n, int) else None for n in known)
 
 
 def contents(value: Value) -> np.ndarray | None:
@@ -333,5 +339,8 @@ _RULES: dict[str, Callable[..., Sizes | None]] = {
         n * k for n, k in zip(_ranked(x), _numbers(times), strict=True)
     ],
     "Fill": lambda node, shape, number: _numbers(shape),
+    **dict.fromkeys(
+        ("RandomUniform", "StatelessRandomUniformV2"), lambda node, shape, *seeds: _numbers(shape)
+    ),
     "BroadcastTo": lambda node, x, shape: _numbers(shape),
 }

@@ -20,10 +20,12 @@ from . import (
     attention,
     convolution,
     dense,
+    dropout,
     elementwise,
     fusions,
     interactions,
     lookups,
+    losses,
     memos,
     norms,
     pooling,
@@ -56,7 +58,7 @@ FUSED_OPS = fusions.steps.OPS  # the stock ops that a fusion can hold
 # Within a stage, the families run in this order.
 FAMILIES = [
     *(module.FAMILY for module in (convolution, dense, pooling, norms, fusions, attention)),
-    *(module.FAMILY for module in (memos, elementwise)),
+    *(module.FAMILY for module in (memos, elementwise, dropout, losses)),
     *(module.FAMILY for module in (interactions, lookups, updates, resizing, recurrence)),
     *(module.FAMILY for module in (quantized, precision)),
 ]

@@ -20,7 +20,7 @@ from . import channels_last, reporting
 from .custom import applying
 from .layout import conversions, empties, frames
 from .schedule import grouping, loops
-from .simplify import custom_gradients, maxima, shape_arithmetic, tidy
+from .simplify import custom_gradients, delays, duplicates, maxima, shape_arithmetic, tidy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,11 +124,14 @@ PHASES = [
             shape_arithmetic.apply,
             tidy.fold_sizes,
             _families(Stage.LOOPS),
+            delays.drop,
             channels_last.apply,
             _families(Stage.CANONICAL),
             _families(Stage.HOIST),
             tidy.join_transposes,
             shape_arithmetic.apply,
+            duplicates.merge,
+            tidy.separate_in_training,
             reporting.count_simplifications,
         ],
         _early_kernel,

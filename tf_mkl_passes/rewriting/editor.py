@@ -39,6 +39,9 @@ class Editor:
     def wait_for(self, node: Node, *earlier: Node) -> None:
         node.add_controls(earlier)
 
+    def stop_waiting(self, node: Node, earlier: Node) -> None:
+        node.drop_control(earlier)
+
     def release_waiters(self, node: Node) -> None:
         """Drops the control edges that start at the node."""
         for reader in list(node.control_readers):
@@ -105,6 +108,19 @@ class Editor:
             graph.pinned.discard(read.name)
         graph.remove(read)
         graph.rename(new, read.name)
+
+    def merge(self, node: Node, twin: Node) -> None:
+        """Removes a node in favour of one that does the same, with the same inputs."""
+        self._keep_name(node, twin.outputs, [twin])
+        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            self.reroute(old.uses, new)
+        move_waiters(node, [twin])
+        twin.exactness |= node.exactness
+        twin.in_training |= node.in_training
+        twin.alters_gradient |= node.alters_gradient
+        orphans = node.producers()
+        self.graph.remove(node)
+        self.graph.prune(orphans)
 
     def bypass(self, node: Node) -> None:
         """Removes a node that gives what it gets, and that no caller knows by name."""

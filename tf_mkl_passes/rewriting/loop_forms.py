@@ -47,10 +47,12 @@ def unwrapped(value: Value) -> Value:
 
 def loops_of(graph: Graph) -> Iterator[Loop]:
     for node in [node for node in graph.nodes.values() if node.op in (*LOOPS, "LoopCond")]:
-        if node in graph and (
-            loop := _lowered(node) if node.op == "LoopCond" else _functional(node)
-        ):
+        if node in graph and (loop := loop_at(node)):
             yield loop
+
+
+def loop_at(anchor: Node) -> Loop | None:
+    return _lowered(anchor) if anchor.op == "LoopCond" else _functional(anchor)
 
 
 def _functional(node: Node) -> Loop | None:

@@ -49,6 +49,8 @@ constexpr std::pair<const char*, Op> kOps[] = {
     {"Abs", UnaryKind::kAbs},
     {"Exp", UnaryKind::kExp},
     {"Log", UnaryKind::kLog},
+    {"Erf", UnaryKind::kErf},
+    {"Erfc", UnaryKind::kErfc},
 };
 
 template <typename T>
@@ -77,6 +79,28 @@ Array<T> EvaluateShort(const Context& context, const Formula& formula,
   return memory;
 }
 
+// The block of scratch memory for each streamed step. It takes over that of a step whose result is
+// no longer needed, so that few blocks pass through L1.
+template <typename T>
+Dims SlotsOf(const Formula& formula, const std::vector<Value<T>>& values, int64_t length) {
+  Dims slots(values.size()), last_use(values.size()), free;
+  for (int64_t i = formula.inputs(); i < formula.values(); ++i) {
+    last_use[formula.StepOf(i).x] = last_use[formula.StepOf(i).y] = i;
+  }
+  auto needs_slot = [&](int64_t i) {
+    return i >= formula.inputs() && values[i].size == length && !values[i].destination;
+  };
+  for (int64_t i = formula.inputs(); i < formula.values(); ++i) {
+    for (int64_t operand : {formula.StepOf(i).x, formula.StepOf(i).y}) {
+      if (needs_slot(operand) && last_use[operand] == i)
+        free.push_back(slots[operand]), last_use[operand] = 0;
+    }
+    slots[i] = needs_slot(i) && !free.empty() ? free.back() : i;
+    if (slots[i] != i) free.pop_back();
+  }
+  return slots;
+}
+
 // Takes `range` through the streamed steps, a block at a time, and adds the last value of each
 // block to `sums` unless that is null.
 template <typename T>
@@ -86,6 +110,7 @@ void Stream(const Context& context, const Formula& formula, const std::vector<Va
   const Kernels<T>& kernels = context.kernels<T>();
   const int64_t block = plan.unit;
   T* const scratch = context.Scratch<T>(values.size() * block);
+  const Dims slots = SlotsOf(formula, values, plan.size);
   std::vector<const T*> data(values.size());
   std::vector<const T*> streams;
   Dims inputs, steps;
@@ -100,6 +125,7 @@ void Stream(const Context& context, const Formula& formula, const std::vector<Va
     }
     data[i] = to;
   };
+  auto is_number = [&](int64_t i) { return values[i].size == 1 && plan.size > 1; };
   for (int64_t i = 0; i < formula.values(); ++i) {
     if (values[i].size != plan.size) continue;
     if (i < formula.inputs()) {
@@ -109,8 +135,10 @@ void Stream(const Context& context, const Formula& formula, const std::vector<Va
     }
     steps.push_back(i);
     if (values[i].destination) streams.push_back(values[i].destination);
-    repeat(formula.StepOf(i).x);
-    repeat(formula.StepOf(i).y);
+    for (int64_t operand : {formula.StepOf(i).x, formula.StepOf(i).y}) {
+      if (!is_number(operand) || !std::holds_alternative<BinaryKind>(formula.StepOf(i).op))
+        repeat(operand);
+    }
   }
   if (sums) repeat(formula.values() - 1);
 
@@ -123,21 +151,22 @@ void Stream(const Context& context, const Formula& formula, const std::vector<Va
       }
     };
     const int64_t count = std::min(block, range.end - at);
-    auto side = [&](const T* from) { return Side<T>{from, 0, false}; };
+    auto side = [&](int64_t i) { return Side<T>{data[i] ? data[i] : values[i].data, 0, !data[i]}; };
     for (int64_t i : inputs) {
       if (values[i].expand) values[i].expand({at, at + count}, scratch + i * block);
       data[i] = values[i].expand ? scratch + i * block : values[i].data + at;
     }
     for (int64_t i : steps) {
       const auto& [op, x, y] = formula.StepOf(i);
-      T* const out = values[i].destination ? values[i].destination + at : scratch + i * block;
+      T* const out =
+          values[i].destination ? values[i].destination + at : scratch + slots[i] * block;
       data[i] = out;
       fetch();
-      Apply(kernels, op, side(data[x]), side(data[y]), out, count);
+      Apply(kernels, op, side(x), side(y), out, count);
     }
     if (!sums) continue;
     fetch();
-    Apply(kernels, BinaryKind::kAdd, side(sums), side(data.back()), sums, count);
+    Apply(kernels, BinaryKind::kAdd, {sums, 0, false}, side(data.size() - 1), sums, count);
   }
 }
 

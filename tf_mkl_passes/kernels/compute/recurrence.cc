@@ -11,6 +11,7 @@ using Instruction = Cell::Instruction;
 // The values that an instruction reads.
 Dims Operands(const Instruction& i) {
   if (i.kind == Instruction::kSelect) return {i.a, i.b, i.c};
+  if (i.kind == Instruction::kConcat) return {i.a, i.b};
   const bool binary =
       i.kind == Instruction::kElementwise && std::holds_alternative<BinaryKind>(i.op);
   return binary ? Dims{i.a, i.b} : Dims{i.a};
@@ -81,8 +82,7 @@ class Rows {
 
   void Copy(int64_t value, int64_t rows, T* out, int64_t stride) const {
     const View from = views_[value];
-    kernels_.affine(
-        {from.data, from.stride, out, stride, rows, r_.widths[value], nullptr, nullptr, {}});
+    kernels_.copy({from.data, from.stride, 1}, {out, stride, 1}, rows, r_.widths[value]);
   }
 
   void Follow(const Instruction& i, int64_t value) {
@@ -95,6 +95,9 @@ class Rows {
     };
     if (i.kind == Instruction::kColumns) {
       views_[value] = {a.data + i.b, a.stride};
+    } else if (i.kind == Instruction::kConcat) {
+      Copy(i.a, rows, out, width);
+      Copy(i.b, rows, out + r_.widths[i.a], width);
     } else if (i.kind == Instruction::kProduct) {
       Multiply({a.data, rows, r_.widths[i.a], a.stride}, {packed_[i.b].get(), width}, out);
     } else if (i.kind == Instruction::kSelect) {
@@ -144,8 +147,12 @@ Dims Cell::Widths(Dims widths, const std::vector<ProductShape>& weights) const {
                 "The cell reads a value that it lacks");
   };
   for (const Instruction& i : instructions) {
-    int64_t width = 1;
-    for (int64_t value : Operands(i)) require_value(value), width = Common(width, widths[value]);
+    const bool joins = i.kind == Instruction::kConcat;
+    int64_t width = joins ? 0 : 1;
+    for (int64_t value : Operands(i)) {
+      require_value(value);
+      width = joins ? Count({width + widths[value]}) : Common(width, widths[value]);
+    }
     if (i.kind == Instruction::kProduct) {
       MKL_REQUIRE(
           i.b >= 0 && i.b < static_cast<int64_t>(weights.size()) && weights[i.b].depth == width,

@@ -16,6 +16,7 @@ struct Cell {
       kElementwise,  // of the values a and, if it takes two, b
       kProduct,      // of the value a and the weights b
       kColumns,      // of the value a, c columns from b on
+      kConcat,       // the columns of the value a, and then those of b
       kSelect,       // in each row, the value b where the one number in a is not 0, or else c
     };
     Kind kind;

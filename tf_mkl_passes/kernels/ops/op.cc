@@ -71,10 +71,11 @@ class TensorFlowCall final : public Call {
   void WithVariables(const std::vector<int>& indices, Access access,
                      const UseBuffers& body) const override {
     thread_local bool was_copied;
+    thread_local const void* copied_from;
     const auto copy = [](TF_OpKernelContext*, TF_Tensor* from, TF_Tensor* to) {
       const size_t bytes = TF_TensorByteSize(from);
       if (bytes > 0) std::memcpy(TF_TensorData(to), TF_TensorData(from), bytes);
-      was_copied = true;
+      was_copied = true, copied_from = bytes > 0 ? TF_TensorData(from) : nullptr;
       TF_DeleteTensor(from), TF_DeleteTensor(to);
     };
     TF_VariableInputLockHolder* lock = nullptr;
@@ -93,6 +94,11 @@ class TensorFlowCall final : public Call {
       }
       MKL_REQUIRE(tensor, "The variable has no value");  // the C API has set its own error
       buffers.emplace_back(tensor);
+      // A variable that is listed twice has just moved out of the buffer that is held here.
+      for (Tensor& earlier : buffers) {
+        if (was_copied && copied_from && earlier.data<void>() == copied_from)
+          earlier = buffers.back();
+      }
       // TensorFlow always copies a variable that is in the mode for sparse access. There, scatters
       // write in place whoever holds the buffer.
       if (access == kRead && was_copied) buffers.back() = buffers.back().Copy();

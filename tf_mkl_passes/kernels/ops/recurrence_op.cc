@@ -37,6 +37,7 @@ Cell ReadCell(const Attributes& attributes) {
                         operands[3 * i + 2]};
     if (ops[i] == "MatMul") step.kind = Instruction::kProduct;
     if (ops[i] == "Columns") step.kind = Instruction::kColumns;
+    if (ops[i] == "Concat") step.kind = Instruction::kConcat;
     if (ops[i] == "Select") step.kind = Instruction::kSelect;
     if (step.kind == Instruction::kElementwise) step.op = ElementwiseOpNamed(ops[i]);
     cell.instructions.push_back(step);

@@ -18,7 +18,8 @@ int64_t TypeNamed(std::string_view word) {
   static const auto& types = *new std::map<std::string_view, TF_DataType>{
       {"float", TF_FLOAT},    {"DT_FLOAT", TF_FLOAT}, {"int32", TF_INT32},
       {"DT_INT32", TF_INT32}, {"int64", TF_INT64},    {"int8", TF_INT8},
-      {"uint8", TF_UINT8},    {"bool", TF_BOOL},      {"resource", TF_RESOURCE}};
+      {"uint8", TF_UINT8},    {"bool", TF_BOOL},      {"resource", TF_RESOURCE},
+      {"uint64", TF_UINT64}};
   const auto found = types.find(word);
   return found == types.end() ? 0 : found->second;
 }

@@ -54,48 +54,60 @@ class Scattered {
   Dims order_, dims_;
 };
 
-// Writes a formula's last value over a variable. Value 0 is the variable, and the inputs follow.
-// Each of those broadcasts to the variable's shape. One that is marked in `scattered` is rows, and
+// Takes variables of one shape through a formula, in place. The first values are the variables as
+// they are at that step, and the inputs follow. A step whose entry of `targets` is not -1 writes
+// its result over that variable, whose shape its last operand must have.
+//
+// Each input broadcasts to the variables' shape. One that is marked in `scattered` is rows, and
 // takes two of `ids`: they are the inputs of an UnsortedSegmentSum.
 class UpdateOp : public Kernel {
  public:
-  explicit UpdateOp(const Attributes& a)
-      : scattered_(a.Ints("scattered", a.Int("N"), 0)),
-        formula_(1 + a.Int("N"), a.Strings("ops"),
-                 a.Ints("operands", 2 * a.Strings("ops").size(), 0)) {
-    MKL_REQUIRE(formula_.values() > formula_.inputs(), "The formula is empty");
+  UpdateOp(const Attributes& a, int64_t variables, Dims targets)
+      : variables_(variables),
+        targets_(std::move(targets)),
+        scattered_(a.Ints("scattered", a.Int("N"), 0)),
+        formula_(variables + a.Int("N"), a.Strings("ops"),
+                 a.Ints("operands", 2 * targets_.size(), 0)) {
+    MKL_REQUIRE(!targets_.empty(), "The formula is empty");
+    for (int64_t target : targets_) MKL_REQUIRE(target < variables, "A target is no variable");
   }
 
   void Compute(const Call& call) const override {
-    call.WithVariables({0}, Call::kWrite, [&](const Call::Buffers& buffers) {
-      const Tensor& variable = buffers[0];
-      MKL_REQUIRE(variable.type() == TF_FLOAT, "The variable must be float32");
-      const int64_t size = variable.size();
+    call.WithVariables(FirstInputs(variables_), Call::kWrite, [&](const Call::Buffers& variables) {
+      const Tensor& first = variables[0];
+      std::vector<Value<float>> values;
+      std::vector<Dims> shapes(variables_, first.dims());
+      for (const Tensor& variable : variables) {
+        MKL_REQUIRE(variable.type() == TF_FLOAT && variable.dims() == first.dims(),
+                    "The variables must be float32, and of one shape");
+        values.push_back({variable.data(), first.size()});
+      }
       std::vector<Tensor> inputs;
-      std::vector<Value<float>> values = {{variable.data(), size}};
-      for (int i = 1, next = formula_.inputs(); i < formula_.inputs(); ++i) {
+      for (int i = variables_, next = formula_.inputs(); i < formula_.inputs(); ++i) {
         Tensor& x = inputs.emplace_back(call.Input(i));
-        if (scattered_[i - 1]) {
+        if (scattered_[i - variables_]) {
           MKL_REQUIRE(next + 1 < call.input_count(), "Scattered rows have no ids");
           const Scattered sums(x, call.Input(next), call.Input(next + 1));
           next += 2;
-          if (sums.dims() == variable.dims()) {
-            values.push_back({nullptr, size, nullptr, sums});
+          if (sums.dims() == first.dims()) {
+            values.push_back({nullptr, first.size(), nullptr, sums});
+            shapes.push_back(sums.dims());
             continue;
           }
           x = Tensor::Floats(sums.dims());
           if (x.size() > 0) sums({0, x.size()}, x.data());
         }
-        values.push_back(Broadcasting(x, variable));
+        values.push_back(Broadcasting(x, first));
+        shapes.push_back(x.dims());
       }
-      if (size == 0) return;
-      Dims sizes;
-      for (const Value<float>& value : values) sizes.push_back(value.size);
-      sizes = formula_.Sizes(sizes, size);
-      MKL_REQUIRE(sizes.back() == size, "The formula does not fill the variable");
-      while (values.size() < sizes.size()) values.push_back({nullptr, sizes[values.size()]});
-      values.back().destination = variable.data();
-      Evaluate(call.context(), formula_, std::move(values), size);
+      for (int64_t target : targets_) {
+        const auto& [op, x, y] = formula_.StepOf(values.size());
+        if (target >= 0) RequireFit(shapes[y] == first.dims(), shapes[y], first);
+        shapes.push_back(Broadcast(shapes[x], shapes[y]));
+        values.push_back({nullptr, std::max(values[x].size, values[y].size),
+                          target < 0 ? nullptr : variables[target].data()});
+      }
+      if (first.size() > 0) Evaluate(call.context(), formula_, std::move(values), first.size());
     });
   }
 
@@ -104,11 +116,14 @@ class UpdateOp : public Kernel {
   }
 
  private:
+  static void RequireFit(bool fits, const Dims& dims, const Tensor& variable) {
+    MKL_REQUIRE(fits, "Cannot update variable with shape " + Show(variable.dims()) +
+                          " using a Tensor with shape " + Show(dims));
+  }
+
   static Value<float> Broadcasting(const Tensor& x, const Tensor& variable) {
     const Dims& dims = variable.dims();
-    MKL_REQUIRE(Broadcast(x.dims(), dims) == dims, "Cannot update variable with shape " +
-                                                       Show(dims) + " using a Tensor with shape " +
-                                                       Show(x.dims()));
+    RequireFit(Broadcast(x.dims(), dims) == dims, x.dims(), variable);
     if (x.size() == 1 || x.size() == variable.size()) return {x.data(), x.size()};
     auto repeat = [=, own = WithRank(x.dims(), dims.size())](Range part, float* to) {
       Repeat<float>({x.data(), own}, dims, part, to);
@@ -116,9 +131,21 @@ class UpdateOp : public Kernel {
     return {nullptr, variable.size(), nullptr, repeat};
   }
 
-  const Dims scattered_;
+  const int64_t variables_;
+  const Dims targets_, scattered_;
   const Formula formula_;
 };
+
+Kernel* MakeUpdates(const Attributes& a) {
+  return new UpdateOp(a, a.Int("num_variables"), a.Ints("targets", a.Strings("ops").size(), -1));
+}
+
+// Models of an earlier format have an op for one variable, which its last step writes.
+Kernel* MakeOneUpdate(const Attributes& a) {
+  Dims targets(a.Strings("ops").size(), -1);
+  if (!targets.empty()) targets.back() = 0;
+  return new UpdateOp(a, 1, targets);
+}
 
 // ResourceScatterAdd or ResourceScatterSub, with the table's rows fetched ahead of their turn.
 // With `is_read_whole`, it leaves the variable out of TensorFlow's mode for sparse access, in which
@@ -194,11 +221,17 @@ class HasNoInverseOp : public Kernel {
 };
 
 const OnLoad registration([] {
-  Register<UpdateOp>({"_MklUpdate",
-                      {"variable: resource", "inputs: N * T", "ids: Tids"},
-                      {},
-                      {"N: int >= 0", "Tids: list(type) >= 0", "scattered: list(int)",
-                       "ops: list(string)", "operands: list(int)"}});
+  Register<MakeUpdates>(
+      {"_MklUpdates",
+       {"variables: num_variables * resource", "inputs: N * T", "ids: Tids"},
+       {},
+       {"num_variables: int >= 1", "N: int >= 0", "Tids: list(type) >= 0", "scattered: list(int)",
+        "ops: list(string)", "operands: list(int)", "targets: list(int)"}});
+  Register<MakeOneUpdate>({"_MklUpdate",
+                           {"variable: resource", "inputs: N * T", "ids: Tids"},
+                           {},
+                           {"N: int >= 0", "Tids: list(type) >= 0", "scattered: list(int)",
+                            "ops: list(string)", "operands: list(int)"}});
   Register<ScatterOp>({"_MklScatter",
                        {"variable: resource", "ids: Tids", "rows: T"},
                        {},

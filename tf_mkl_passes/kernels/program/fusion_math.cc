@@ -21,6 +21,33 @@ Lazy Cast(const FusionStep& step) {
   return to_bool ? WithNumber(step, BinaryKind::kNotEqual, x, 0) : x;
 }
 
+// The condition is a scalar, or has the shape of the alternatives, or chooses whole rows.
+Lazy SelectRows(const FusionStep& step) {
+  const Lazy &x = step.Input(1), &y = step.Input(2);
+  Lazy condition = step.Input(0);
+  const bool by_rows = !x.dims.empty() && condition.dims == Dims{x.dims[0]};
+  MKL_REQUIRE(x.dims == y.dims && (condition.dims.empty() || by_rows || condition.dims == x.dims),
+              "Cannot select between " + Show(x.dims) + " and " + Show(y.dims) + " by " +
+                  Show(condition.dims));
+  condition.dims.resize(x.dims.size(), 1);
+  return step.tensors.Select(condition, x, y);
+}
+
+Lazy WholePower(const FusionStep& step) {
+  const int64_t exponent = step.node.Int("_exponent");
+  MKL_REQUIRE(exponent >= 1 && exponent <= 4, "The exponent is out of range");
+  Lazy power = step.Input(0);
+  for (int i = 1; i < exponent; ++i) {
+    power = step.tensors.Map(BinaryKind::kMul, {power, step.Input(0)});
+  }
+  return power;
+}
+
+Lazy DivNoNan(const FusionStep& step) {
+  return step.tensors.Select(WithNumber(step, BinaryKind::kEqual, step.Input(1), 0),
+                             step.tensors.Number(0), Applied(step, BinaryKind::kDiv));
+}
+
 Lazy AddN(const FusionStep& step) {
   Lazy sum = step.Input(0);
   for (int i = 1; i < step.input_count(); ++i) {
@@ -216,11 +243,11 @@ void RegisterElementwise(const char* name, ElementwiseOp op) {
 
 const OnLoad registration([] {
   for (const char* name :
-       {"AddV2",       "Sub",   "Mul",        "Maximum", "Minimum",   "SquaredDifference",
-        "RealDiv",     "Neg",   "Reciprocal", "Rsqrt",   "Sqrt",      "Abs",
-        "Exp",         "Log",   "Relu",       "Relu6",   "Elu",       "Tanh",
-        "Sigmoid",     "Equal", "NotEqual",   "Less",    "LessEqual", "Greater",
-        "GreaterEqual"}) {
+       {"AddV2",        "Sub",   "Mul",        "Maximum", "Minimum",   "SquaredDifference",
+        "RealDiv",      "Neg",   "Reciprocal", "Rsqrt",   "Sqrt",      "Abs",
+        "Exp",          "Log",   "Relu",       "Relu6",   "Elu",       "Tanh",
+        "Sigmoid",      "Equal", "NotEqual",   "Less",    "LessEqual", "Greater",
+        "GreaterEqual", "Erf",   "Erfc"}) {
     RegisterElementwise(name, ElementwiseOpNamed(name));
   }
   RegisterElementwise("Add", BinaryKind::kAdd);
@@ -242,6 +269,9 @@ const OnLoad registration([] {
   RegisterFusionStep("SelectV2", [](const FusionStep& step) {
     return step.tensors.Select(step.Input(0), step.Input(1), step.Input(2));
   });
+  RegisterFusionStep("Select", SelectRows);
+  RegisterFusionStep("Pow", WholePower);
+  RegisterFusionStep("DivNoNan", DivNoNan);
   RegisterFusionStep("Cast", Cast);
   RegisterFusionStep("AddN", AddN);
   RegisterFusionStep("BiasAdd", BiasAdd);

@@ -109,6 +109,11 @@ Lazy BroadcastTo(const FusionStep& step) {
   return step.tensors.BroadcastTo(x, dims);
 }
 
+Lazy Fill(const FusionStep& step) {
+  MKL_REQUIRE(step.Input(1).dims.empty(), "The value must be a scalar");
+  return step.tensors.BroadcastTo(step.Input(1), ShapeIn(step.Integers(0)));
+}
+
 Lazy TileCopies(const FusionStep& step) {
   const Lazy& x = step.Input(0);
   const Dims times = ForEachAxis(step.Integers(1), x);
@@ -229,6 +234,7 @@ const OnLoad registration([] {
   RegisterFusionStep("Slice", Slice);
   RegisterFusionStep("ReverseV2", Reverse);
   RegisterFusionStep("BroadcastTo", BroadcastTo);
+  RegisterFusionStep("Fill", Fill);
   RegisterFusionStep("Tile", TileCopies);
   RegisterFusionStep("ConcatV2", Concat);
   RegisterFusionStep("Pack", Pack);

@@ -83,22 +83,36 @@ MKL_INLINE Vec InverseSigmoid(Vec x) {
 
 MKL_INLINE Vec Sigmoid(Vec x) { return 1.f / InverseSigmoid(x); }
 
-// The normal distribution function. The polynomial is a least-squares fit of
+// Half of erfc(z), for z from 0 on. The polynomial is a least-squares fit of
 // erfc(z) * e^(z * z) / t for z from 0 to 10.
-MKL_INLINE Vec Phi(Vec x) {
-  constexpr T kRootOfHalf = 0.7071067811865476;
-  if constexpr (!kFitted) {
-    return EachLane(x * -kRootOfHalf, [](double v) { return __builtin_erfc(v) / 2; });
-  }
-  const Vec z = Abs(x) * kRootOfHalf;
+MKL_INLINE Vec NormalTail(Vec z) {
+  if constexpr (!kFitted) return EachLane(z, [](double v) { return __builtin_erfc(v) / 2; });
   const Vec t = 1.f / (1.f + 0.4f * z);
   constexpr T kFit[] = {0.0460432605f, -0.272060903f, 0.462741872f, -0.157388017f,
                         0.285567305f,  0.180430251f,  0.22917607f,  0.225488413f};
   Vec fit = Splat(kFit[0]);
   MKL_UNROLL
   for (unsigned i = 1; i < sizeof kFit / sizeof *kFit; ++i) fit = fit * t + kFit[i];
-  const Vec tail = 0.5f * t * fit * ExpOfNegative(-z * z);
+  return 0.5f * t * fit * ExpOfNegative(-z * z);
+}
+
+// The normal distribution function.
+MKL_INLINE Vec Phi(Vec x) {
+  const Vec tail = NormalTail(Abs(x) * T(0.7071067811865476));
   return x < 0.f ? tail : 1.f - tail;
+}
+
+MKL_INLINE Vec Erfc(Vec x) {
+  const Vec tail = 2.f * NormalTail(Abs(x));
+  return x < 0.f ? 2.f - tail : tail;
+}
+
+// Near zero, the difference from 1 would cancel, so the Taylor series takes over.
+MKL_INLINE Vec Erf(Vec x) {
+  if constexpr (!kFitted) return EachLane(x, [](double v) { return __builtin_erf(v); });
+  const Vec q = x * x, far = 1.f - 2.f * NormalTail(Abs(x));
+  const Vec series = 1.f + q * (-1.f / 3 + q * (1.f / 10 + q * (-1.f / 42 + q * (1.f / 216))));
+  return q < 0.16f ? 1.12837917f * x * series : x < 0.f ? -far : far;
 }
 
 // Calls body(f), where f applies the activation to a vector.

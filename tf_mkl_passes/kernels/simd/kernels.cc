@@ -22,6 +22,7 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/norms.h"
 #include "simd/moves.h"
 #include "simd/bags.h"
+#include "simd/philox.h"
 #include "simd/product.h"
 #include "simd/correlate.h"
 #include "simd/windows.h"
@@ -35,6 +36,6 @@ const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
     kTile,        Affine,        Unary,      Binary,  Within,          Multiply,
     Correlate,    AddColumnDots, Depthwise,  Pool,    MaxPoolGradient, BlendPixels,
     Exponentials, Overwrite,     LayerNorm,  Moments, SumBags,         Factorize,
-    FindZeros,    Copy,          ReduceRows, Select,  kWinograd};
+    FindZeros,    Copy,          ReduceRows, Select,  DrawMask,        kWinograd};
 
 }  // namespace mkl

@@ -53,7 +53,7 @@ struct AffineRows {
   const T* centre = nullptr;
 };
 
-enum class UnaryKind { kNeg, kReciprocal, kRsqrt, kSqrt, kAbs, kExp, kLog };
+enum class UnaryKind { kNeg, kReciprocal, kRsqrt, kSqrt, kAbs, kExp, kLog, kErf, kErfc };
 
 // A gradient takes its operands in the order of TensorFlow's op.
 enum class BinaryKind {
@@ -237,6 +237,16 @@ struct Bags {
   int64_t out_stride = 0;
 };
 
+// out[i] is whether the last 23 bits of Philox's word i are at least `least`. Those bits are the
+// fraction of a uniform float.
+struct RandomMask {
+  static constexpr uint64_t kRange = 1 << 23;
+  uint64_t key;
+  const uint64_t* counter;  // its lower half, and then its upper half
+  uint64_t least;           // up to kRange
+  uint8_t* out;
+};
+
 // What Winograd's output transform found out about a tile. Its rounding error scales with the
 // largest values in the tile, so a much smaller result has to be computed again directly.
 struct TileCheck {
@@ -294,6 +304,8 @@ struct Kernels {
                       T* out);
   // One row: x where the mask is not 0, and y elsewhere. Their column strides are 0 or 1.
   void (*select)(const T* mask, Strided<const T> x, Strided<const T> y, T* out, int64_t size);
+  // `begin` is a multiple of 4.
+  void (*draw_mask)(const RandomMask&, int64_t begin, int64_t end);
   const Winograd<T>* winograd;  // in the order of kWinogradTilings
 };
 

@@ -66,7 +66,15 @@ struct Finisher {
 
 void Unary(UnaryKind kind, const T* in, T* out, int64_t size) {
   auto run = [=](auto apply) {
-    EachVector(0, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    int64_t done = 0;
+    for (; done + 4 * kWidth <= size; done += 4 * kWidth) {
+      Vec results[4];
+      MKL_UNROLL
+      for (int v = 0; v < 4; ++v) results[v] = apply(Load(in + done + v * kWidth));
+      MKL_UNROLL
+      for (int v = 0; v < 4; ++v) Store(out + done + v * kWidth, results[v]);
+    }
+    EachVector(done, size, [&](int64_t c, auto lanes) MKL_LAMBDA {
       Store(out + c, apply(Load(in + c, lanes)), lanes);
     });
   };
@@ -85,6 +93,10 @@ void Unary(UnaryKind kind, const T* in, T* out, int64_t size) {
       return run([](Vec x) MKL_LAMBDA { return WholeExp(x); });
     case UnaryKind::kLog:
       return run([](Vec x) MKL_LAMBDA { return Log(x); });
+    case UnaryKind::kErf:
+      return run([](Vec x) MKL_LAMBDA { return Erf(x); });
+    case UnaryKind::kErfc:
+      return run([](Vec x) MKL_LAMBDA { return Erfc(x); });
   }
 }
 

@@ -46,8 +46,6 @@ def _cause(run: Run, way: list[Node]) -> tuple[str, str]:
             return problem.code, f"its {node.op} stays stock: {problem.text}"
         if node.op not in steps.RENUMBERINGS and not run.gates.allows(node):
             return "not-allowed", f"{node.op} is not on the allow-list"
-    if any(node.in_training for node in way):
-        return "other-reader", "a gradient reads its weights"
     if lacking := [*dict.fromkeys(node.op for node in way if not steps.is_step(node))]:
         return "unsupported", f"no kernel runs this {', '.join(lacking)} between the two products"
     if not run.target.fuses_formulas:
@@ -56,6 +54,8 @@ def _cause(run: Run, way: list[Node]) -> tuple[str, str]:
         return "control-edge", "a control dependency ties an op between the two products"
     if len({node.device for node in way}) > 1:
         return "mixed-devices", "its ops are on different devices"
+    if any(node.in_training for node in way):
+        return "other-reader", "a gradient reads its weights, so it runs as several fusions"
     return "other-reader", "its scores or weights, or their shape, are also needed elsewhere"
 
 

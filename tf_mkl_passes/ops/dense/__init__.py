@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from ..family import Example, Family, Stage
-from . import canonical, groups, lowering, rules
+from ..family import Example, Family, Stage, sweep
+from . import canonical, gradients, groups, lowering, rules
 
 FAMILY = Family(
     "Products and transposes",
@@ -20,7 +20,10 @@ FAMILY = Family(
         Stage.LAYERS: [rules.dense],
         Stage.RENAMES: [rules.other_product],
     },
-    passes={Stage.GROUPS: [groups.join_siblings]},
+    passes={
+        Stage.CANONICAL: [sweep(gradients.summed_products, gradients.einsum_gradient)],
+        Stage.GROUPS: [groups.join_siblings],
+    },
     examples=[
         Example("_MklDense", lambda x, w: tf.tanh(x @ w(8, 5) + w(5))),
         Example("_MklDense", lambda x, w: [x[:, 0, i] @ w(8, 4) for i in range(2)]),

@@ -44,6 +44,17 @@ def is_valid_bias(x: Value, bias: Value) -> bool:
     return (x.rank or 0) >= 2 and sizes.of(bias) == sizes.of(x)[-1:]
 
 
+def is_channel_sum(node: Node) -> bool:
+    """Whether it sums or averages a large tensor over all axes but the last."""
+    if node.op not in _REDUCTIONS:
+        return False
+    x, *axes = node.inputs
+    if not is_large(x) or (x.rank or 0) < 2 or not all(v.is_constant for v in axes):
+        return False
+    leading = [*range((x.rank or 0) - 1)]
+    return all(sorted(v.node.array.ravel().tolist()) == leading for v in axes)
+
+
 @dataclasses.dataclass
 class Trees:
     """Decides which nodes are computed inside their readers."""
@@ -77,11 +88,7 @@ class Trees:
             return node.inputs[1].dtype == tf.int32
         if node.op not in _REDUCTIONS:
             return node in self.any_size or is_large(node.output)
-        x, *axes = node.inputs
-        if not is_large(x) or (x.rank or 0) < 2 or not all(v.is_constant for v in axes):
-            return False
-        leading = [*range((x.rank or 0) - 1)]
-        return all(sorted(v.node.array.ravel().tolist()) == leading for v in axes)
+        return is_channel_sum(node)
 
     def absorb(self, node: Node) -> bool:
         """Marks the node as inner, if all its readers can compute it and that is worth it."""

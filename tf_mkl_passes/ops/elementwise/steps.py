@@ -8,7 +8,7 @@ from ...graph.families import ACTIVATION_GRADIENTS
 from ...graph.ir import Node
 
 # Each implementation of these has its own last digits.
-CURVES = ("Sigmoid", "Tanh", "Elu", "Exp", "Log", "Sqrt", "Rsqrt", "Reciprocal")
+CURVES = ("Sigmoid", "Tanh", "Elu", "Exp", "Log", "Sqrt", "Rsqrt", "Reciprocal", "Erf", "Erfc")
 # The interpreter's step for each stock op.
 STEPS = {
     **{name: name for name in "Sub Mul Maximum Minimum SquaredDifference RealDiv".split()},

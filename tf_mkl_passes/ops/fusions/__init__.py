@@ -22,7 +22,7 @@ def _shuffled_and_normed(x: Any, w: Any) -> Any:
 
 FAMILY = Family(
     "Fusions",
-    passes={Stage.FUSIONS: [regions.fuse]},
+    passes={Stage.LAYERS: [regions.fuse_in_training], Stage.FUSIONS: [regions.fuse_at_inference]},
     examples=[
         Example("_MklFusedAttention", _capped_attention),
         Example("_MklFusion", _shuffled_and_normed),

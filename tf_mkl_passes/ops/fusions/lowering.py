@@ -38,7 +38,9 @@ def _write_step(region: Region, node: Node, proto: Any) -> None:
         del proto.attr[name]
     for name in ops.defaults(node.op).keys() - node.attrs.keys():
         proto.attr[name].CopyFrom(ops.defaults(node.op)[name])
-    proto.op = "Square" if node.op == "Pow" else steps.KERNEL_STEPS.get(node.op, node.op)
+    proto.op = steps.KERNEL_STEPS.get(node.op, node.op)
+    if node.op == "Pow":
+        proto.attr["_exponent"].i = int(node.inputs[1].node.array)
     if node in region.size_steps:
         proto.attr["_computes_size"].b = True
 

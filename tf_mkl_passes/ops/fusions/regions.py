@@ -14,10 +14,11 @@ import tensorflow as tf
 from ...graph.ir import Node
 from ...graph.walks import reach
 from ...targets.gates import reason_to_stay_stock
-from ..elementwise.formulas import between_kernels, is_large
+from ..elementwise.formulas import between_kernels, is_channel_sum, is_large
 from ..family import Run
 from . import lowering, steps
 from .lowering import Region
+from .recomputing import split_long_softmax, worth_recomputing
 
 _MOST_STEPS = 96
 # Other kernels run these as well, in any combination.
@@ -37,11 +38,21 @@ def _holds_attention(nodes: Collection[Node]) -> bool:
     return any(node.op in ("Softmax", "Exp") for node in between)
 
 
+def _repeats_along_rows(node: Node) -> bool:
+    """Whether it repeats one number for each row of a large result, which a formula does slowly."""
+    is_wide = is_large(node.output) and node.output.channels != 1
+    columns = (value for value in steps.tensor_inputs(node) if value.channels == 1)
+    return is_wide and any({*(value.shape or ())} != {1} for value in columns)
+
+
 class _Finder:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, in_training: bool) -> None:
         self._run, self._between_kernels = run, between_kernels(run.graph)
+        self._in_training = in_training
         self._name_results_of_splits()
         self.position = {node: i for i, node in enumerate(run.graph.ordered())}
+        taken = [node for node in self.position if self.takes(node)] if in_training else []
+        self._recomputed = worth_recomputing(taken)
 
     def _name_results_of_splits(self) -> None:
         """A fusion has one result, so each part of a split needs a node of its own to start at."""
@@ -56,7 +67,9 @@ class _Finder:
                     engine.reroute(uses, engine.builder(split).op("Identity", [value], value.shape))
 
     def takes(self, node: Node) -> bool:
-        if node.fed or node.is_weight or node.in_training or not steps.is_step(node):
+        if node.fed or node.in_training != self._in_training or not steps.is_step(node):
+            return False
+        if node.is_weight and not node.in_training:
             return False
         is_allowed = node.op in (*steps.KERNEL_STEPS, *steps.RENUMBERINGS)
         return (is_allowed or self._run.gates.allows(node)) and not reason_to_stay_stock(node)
@@ -68,8 +81,10 @@ class _Finder:
 
     def _is_free_to_copy(self, node: Node) -> bool:
         """A truth value that a fusion can compute needs its cast, since a result is a float."""
+        if node in self._recomputed:
+            return True
         if node.op not in ("Cast", "LogicalNot"):
-            return node.op in steps.VIEWS
+            return node.op in (steps.RENUMBERINGS if self._in_training else steps.VIEWS)
         source = node.inputs[0].node
         return not self.takes(source) or self._is_free_to_copy(source)
 
@@ -143,6 +158,10 @@ class _Finder:
     def _is_worthwhile(self, nodes: Collection[Node]) -> bool:
         working = [node for node in nodes if node.op not in steps.RENUMBERINGS]
         reasons = [node for node in working if node.op not in _HAVE_KERNELS]
+        if self._in_training:
+            if any(map(_repeats_along_rows, working)):
+                return True
+            reasons = [node for node in reasons if not is_channel_sum(node)]
         if len(working) > len(reasons) and all(node.op in steps.EXPANSIONS for node in reasons):
             return False  # a formula expands its own inputs
 
@@ -155,11 +174,23 @@ class _Finder:
         return any(map(is_reason, reasons)) or _holds_attention(nodes)
 
 
-def fuse(run: Run) -> None:
+def fuse_in_training(run: Run) -> None:
+    """This comes before the formulas, which get the batch norms and whatever else is left."""
+    nodes = {node for node in run.graph.nodes.values() if node.in_training}
+    if nodes and run.target.fuses_formulas:
+        run.engine.sweep([split_long_softmax], run.gates, only=nodes)
+        _fuse(run, in_training=True)
+
+
+def fuse_at_inference(run: Run) -> None:
+    _fuse(run, in_training=False)
+
+
+def _fuse(run: Run, in_training: bool) -> None:
     """Readers come first, so that each fusion takes in all that it can."""
     if not run.target.fuses_formulas:
         return
-    finder = _Finder(run)
+    finder = _Finder(run, in_training)
     for root in reversed(finder.position):
         has_result = len(root.outputs) == 1 and root.output.dtype == tf.float32
         if root in run.graph and has_result and finder.takes(root):

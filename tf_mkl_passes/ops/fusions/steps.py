@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from ...graph import sizes
-from ...graph.families import ACTIVATION_GRADIENTS, MATMULS, RESHAPES
+from ...graph.families import MATMULS, RESHAPES
 from ...graph.ir import Exactness, Node, Value
 from ...kernels import plans
 from ...targets.table import KERNEL_OPS, LAYOUT_OPS
@@ -11,7 +11,7 @@ from ..elementwise.lowering import ACTIVATION, AFFINE, CONCAT
 from ..elementwise.steps import CURVES, STEPS
 
 RENUMBERINGS = (*RESHAPES, "Identity")  # these leave every element where it is
-EXPANSIONS = ("Tile", "BroadcastTo")
+EXPANSIONS = ("Tile", "BroadcastTo", "Fill")
 SPLITS = ("Split", "SplitV", "Unpack")
 SLICES = ("StridedSlice", "Slice", *SPLITS)
 # A fusion reads through these by changing strides.
@@ -26,20 +26,24 @@ VIEWS = (
 )
 # It stores the result of these, and computes each part straight into its place.
 JOINS = ("ConcatV2", "Pack", "Pad", "PadV2", "Roll")
-ARITHMETIC = tuple(op for op in STEPS if op not in ACTIVATION_GRADIENTS)
+ARITHMETIC = tuple(STEPS)
+_GRADIENTS = tuple("RsqrtGrad SqrtGrad ReciprocalGrad EluGrad LeakyReluGrad".split())
+_SELECTS = ("Select", "SelectV2")
 PRODUCTS = (*MATMULS, "Einsum")
 SEGMENTS = ("UnsortedSegmentSum", "UnsortedSegmentMax", "UnsortedSegmentMin")
 _REDUCTIONS = ("Sum", "Mean", "Max", "Min")
-_COMPARISONS = tuple("Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite".split())
+COMPARISONS = tuple("Equal NotEqual Less LessEqual Greater GreaterEqual IsFinite".split())
 _LOGIC = ("LogicalAnd", "LogicalOr", "LogicalNot")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 # Kernels that earlier rules have made, and the step that each becomes.
 KERNEL_STEPS = {CONCAT: "ConcatV2", ACTIVATION: "Epilogue", AFFINE: "Epilogue"}
 _ON_FLOATS = (
-    *(*JOINS, *ARITHMETIC, *PRODUCTS, *SEGMENTS, *_REDUCTIONS, *_COMPARISONS, *_SOFTMAXES),
-    *("GatherV2", "LeakyRelu", "Pow", *KERNEL_STEPS),
+    *(*JOINS, *ARITHMETIC, *PRODUCTS, *SEGMENTS, *_REDUCTIONS, *COMPARISONS, *_SOFTMAXES),
+    *("GatherV2", "LeakyRelu", "Pow", "DivNoNan", "BiasAddGrad", *_GRADIENTS, *KERNEL_STEPS),
 )
-OPS = frozenset((*VIEWS, *_ON_FLOATS, *_LOGIC, "Cast", "SelectV2"))
+ELEMENTWISE = (*ARITHMETIC, *_GRADIENTS, *_SELECTS, *COMPARISONS, *_LOGIC)
+ELEMENTWISE += ("Cast", "LeakyRelu", "Pow", "DivNoNan")
+OPS = frozenset((*VIEWS, *_ON_FLOATS, *ELEMENTWISE))
 
 _INTEGERS = (tf.int32, tf.int64)
 _TYPES = (tf.float32, tf.bool, tf.uint8, tf.int8, *_INTEGERS)
@@ -48,7 +52,7 @@ _TENSOR_INPUTS = {
     **dict.fromkeys((*VIEWS, *_REDUCTIONS, "Pad", "Roll"), slice(1)),
     **dict.fromkeys(("ConcatV2", CONCAT), slice(-1)),
     **dict.fromkeys(("GatherV2", *SEGMENTS), slice(2)),
-    "Split": slice(1, 2),
+    **dict.fromkeys(("Split", "Fill"), slice(1, 2)),
     "PadV2": slice(0, 3, 2),
 }
 _MOST_RESULTS = 64
@@ -82,10 +86,15 @@ def _takes_this_form(node: Node) -> bool:
         has_epilogue = node.attr("fused_ops") or node.attr("activation") != "None"
         is_plain = (sources & LAYOUT_OPS).issubset(KERNEL_STEPS) and node.proto is None
         return is_plain and not (node.op == CONCAT and has_epilogue)
+    if node.op == "Fill":
+        return node.in_training and node.inputs[1].rank == 0
     if node.op == "Einsum":
         return _is_contraction(node.attr("equation"))
     if node.op == "Pow":
-        return node.inputs[1].shape == () and bool(node.inputs[1].constant == 2)
+        exponents = (1, 2) if Exactness.VALUES in node.exactness else (1, 2, 3, 4)
+        return node.inputs[1].shape == () and node.inputs[1].constant in exponents
+    if node.op == "Select" and not node.inputs[0].rank:
+        return False  # a scalar condition lets the alternatives differ in shape
     if node.op == "Cast":
         return node.attr("DstT") in (tf.float32, tf.bool) and not node.attr("Truncate")
     if node.op in SEGMENTS[1:] and _VERSION < (2, 22):
@@ -109,7 +118,7 @@ def is_step(node: Node) -> bool:
         return False
     if node.op in VIEWS:
         has_types = sizes.contents(node.output) is None  # or else it is arithmetic on sizes
-    elif node.op == "SelectV2":
+    elif node.op in _SELECTS:
         has_types = node.output.dtype in (tf.float32, tf.bool)
     else:
         has_types = node.op not in _ON_FLOATS or tensors[0].dtype == tf.float32

@@ -31,7 +31,8 @@ class Recurrence:
 
     The inputs of its steps are an item of each sequence, the states and the vectors, which `names`
     lists in that order. Beside the element-wise ops, a step can be "MatMul" of a with the weights
-    numbered b, c "Columns" of a from b on, or "Select" of b or c by the one column of a.
+    numbered b, c "Columns" of a from b on, "Concat" of a and b, or "Select" of b or c
+    by the one column of a.
     """
 
     sequences: Sequence[Value]

@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from ..family import EXAMPLE_SHAPE, Example, Family, Stage
-from . import rules
+from ..family import EXAMPLE_SHAPE, Example, Family, Stage, sweep
+from . import groups, rules
 
 
 def _step(x: Any, w: Any) -> Any:
@@ -19,6 +19,10 @@ def _step(x: Any, w: Any) -> Any:
 
 FAMILY = Family(
     "Updates",
-    passes={Stage.LAYERS: [rules.fuse_writes]},
-    examples=[Example("_MklUpdate _MklScatter _MklHasZeroOrNan", _step)],
+    passes={
+        Stage.CANONICAL: [sweep(rules.sum_sparse_rows)],
+        Stage.BLOCKS: [groups.fuse],
+        Stage.LAYERS: [rules.fuse_scatters],
+    },
+    examples=[Example("_MklUpdates _MklScatter _MklHasZeroOrNan", _step)],
 )

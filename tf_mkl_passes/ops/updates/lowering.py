@@ -8,12 +8,13 @@ from ...graph import ops
 from ...graph.ir import Node, Value
 from ...rewriting.builder import Builder
 from ...targets import blocked
-from ...targets.table import kernel
+from ...targets.table import RETIRED_OPS, kernel
 from ..elementwise.steps import Step, encode
 
-UPDATE = kernel(
-    "_MklUpdate", "[An optimizer's write](recommenders.md#training) to a variable, in place"
+UPDATES = kernel(
+    "_MklUpdates", "[An optimizer's step](training.md#optimizers) on a variable and its slots"
 )
+kernel("_MklUpdate", f"An earlier form of `{UPDATES}`", RETIRED_OPS)
 SCATTER = kernel("_MklScatter", "Adds a sparse gradient to its rows of a table, or subtracts it")
 ZERO_OR_NAN = kernel("_MklHasZeroOrNan", "Finds the rows of a table that hold a zero or a NaN")
 
@@ -29,23 +30,30 @@ def scatter(b: Builder, inputs: Sequence[Value], subtracts: bool, is_read_whole:
     return blocked.after_checking(b, b.node(SCATTER, inputs, attrs))
 
 
-def update(
-    b: Builder, handle: Value, terms: Mapping[Value, Sequence[Value]], steps: Sequence[Step]
+def updates(
+    b: Builder,
+    handles: Sequence[Value],
+    terms: Mapping[Value, Sequence[Value]],
+    steps: Sequence[Step],
+    targets: Mapping[Step, Value],
 ) -> Node:
-    """Writes the last step's result to the variable.
+    """Runs the steps, and writes each result that has a target over that variable.
 
-    The steps name the variable by its handle, and their other inputs by the keys of `terms`. Each
+    The steps name a variable by its handle, and their other inputs by the keys of `terms`. Each
     of those is given as itself, or as the three inputs of the segment sum that computes it.
     """
     ids = [value for term in terms.values() for value in term[1:]]
     attrs = ops.encode(
-        UPDATE,
+        UPDATES,
         T=tf.float32,
+        num_variables=len(handles),
         N=len(terms),
         Tids=[each.dtype for each in ids],
         scattered=[len(term) > 1 for term in terms.values()],
-        **encode([handle, *terms], steps),
+        targets=[handles.index(targets[step]) if step in targets else -1 for step in steps],
+        **encode([*handles, *terms], steps),
     )
-    node = b.node(UPDATE, [handle, *(term[0] for term in terms.values()), *ids], attrs)
-    reads_first = any(handle in step.operands for step in steps[:-1])
+    node = b.node(UPDATES, [*handles, *(term[0] for term in terms.values()), *ids], attrs)
+    reads = (step.operands for step in steps if step not in targets)
+    reads_first = any(handle in operands for operands in reads for handle in handles)
     return blocked.after_checking(b, node, "ReadVariableOp" if reads_first else "VariableShape")

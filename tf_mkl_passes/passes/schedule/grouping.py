@@ -47,9 +47,30 @@ def _independent_parts(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
             del left[node]
     while left:
         part = reach([next(iter(left))], lambda n: left.keys() & {*n.producers(), *n.readers()})
-        yield [node for node in left if node in part]
+        yield _on_demand([node for node in left if node in part])
         for node in part:
             del left[node]
+
+
+def _on_demand(nodes: Sequence[Node]) -> list[Node]:
+    """Orders a training step so that it holds little memory.
+
+    A weight's gradient comes as early as it can, which frees what its layer has kept. Any other
+    step comes only when one of those needs it.
+    """
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        depths[node] = 1 + max((depths.get(each, 0) for each in node.producers()), default=0)
+    order: dict[Node, None] = {}
+    ends = [node for node in nodes if depths.keys().isdisjoint(node.readers())]
+    pending = sorted(ends, key=depths.__getitem__, reverse=True)
+    while pending:
+        missing = [each for each in pending[-1].producers() if each in depths and each not in order]
+        if missing:
+            pending.append(max(missing, key=depths.__getitem__))
+        else:
+            order[pending.pop()] = None
+    return [*order]
 
 
 def _make_program(run: Run, nodes: Sequence[Node]) -> None:

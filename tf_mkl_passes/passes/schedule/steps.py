@@ -49,7 +49,7 @@ def _follows_our_write(read: Node) -> bool:
     after a write, nothing does.
     """
     writes = [node for node in read.controls if node.op in LIBRARY_OPS and effects.is_write(node)]
-    own = [write for write in writes if write.inputs[0] is read.inputs[0]]
+    own = [write for write in writes if read.inputs[0] in write.inputs]
     reads = [node for write in own for node in write.control_readers if node.op == read.op]
     return bool(own) and all(node is read or node.inputs != read.inputs for node in reads)
 

@@ -21,6 +21,7 @@ from ...rewriting.engine import Replacement, Result, rule
 from ...rewriting.patterns import ANY, X, op, repeated
 from ...rewriting.refusals import Decline
 from ...targets.gates import reason_to_stay_stock
+from .broadcast_sums import fold_broadcast_axes
 
 _CONDITIONAL = Decline("control-edge", "it is placed elsewhere, or inside control flow")
 
@@ -219,8 +220,7 @@ def apply(run: Run) -> None:
             run.engine.replace(
                 "drop-true-assertion", [node], lambda b: Replacement(b.node("NoOp", [], {}))
             )
-    run.engine.sweep(
-        [fill_like, drop_reshapes], lambda node, nodes: None if free(node) else _CONDITIONAL
-    )
+    for rules in ([fold_broadcast_axes] * run.target.has_library, [fill_like, drop_reshapes]):
+        run.engine.sweep(rules, lambda node, nodes: None if free(node) else _CONDITIONAL)
     if any(node.op in ("Shape", "Size") for node in graph.nodes.values()):
         _rebuild(graph, [*filter(free, graph.ordered())])

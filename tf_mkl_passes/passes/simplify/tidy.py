@@ -151,6 +151,12 @@ def fold_sizes(run: Run) -> None:
     folding.mark_weights(run.graph)
 
 
+def separate_in_training(run: Run) -> None:
+    if run.target.has_library:
+        in_training = {node for node in run.graph.nodes.values() if node.in_training}
+        run.engine.sweep([separate_unary_ops], only=in_training)
+
+
 def join_transposes(run: Run) -> None:
     run.engine.sweep([two_transposes], lambda node, nodes: reason_to_stay_stock(node))
 

@@ -1,0 +1,111 @@
+"""Norms, attention, activations and dropout in a training step, as Keras's layers write them."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import check, data, weights
+from keras import layers
+from training_helpers import check_gradients
+
+import tf_mkl_passes as mkl
+
+pytestmark = pytest.mark.blocked
+
+# These would each take a pass over a large tensor.
+UNFUSED = ("Softmax", "SelectV2", "Erfc", "RsqrtGrad", "BatchMatMulV2", "Einsum", "Mean", "Tile")
+
+
+def attention(x):
+    return x + layers.MultiHeadAttention(4, 8, dropout=0.2)(x, x, use_causal_mask=True)
+
+
+def grouped_attention(x):
+    return x + layers.GroupQueryAttention(8, 4, 2, dropout=0.2)(x, x)
+
+
+BLOCKS = {
+    "attention": lambda x: attention(layers.LayerNormalization()(x)),
+    "grouped attention": lambda x: grouped_attention(layers.RMSNormalization()(x)),
+    "gelu": lambda x: layers.Dropout(0.3)(layers.Dense(32)(layers.Dense(64, "gelu")(x))),
+    "group norm": lambda x: layers.Dense(32, "silu")(layers.GroupNormalization(4)(x)),
+}
+
+
+@pytest.mark.parametrize(
+    ("batch", "in_grappler"), [(6, False), (6, True), (None, False), (None, True)]
+)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_keras_layers(name, batch, in_grappler, grappler):
+    def make():
+        x = keras.Input((24, 12))
+        return keras.Model(x, BLOCKS[name](layers.Dense(32)(x)))
+
+    batches = [data(6, 24, 12), data(batch or 1, 24, 12)]
+    ops = check_gradients(
+        make, batches, (batch, 24, 12), grappler if in_grappler else None
+    ).ops_after
+    assert not {op: ops[op] for op in UNFUSED if ops[op]}
+    assert ops["_MklConvFilterGrad"] and not ops["BroadcastGradientArgs"]
+
+
+EDGES = np.float32([0, -0.0, 1e-20, -1, 0.3, 7, np.inf, -np.inf, np.nan])
+
+
+@pytest.mark.parametrize("name", "Rsqrt Sqrt Reciprocal Elu LeakyRelu Relu Tanh Sigmoid".split())
+def test_a_gradient_op_at_poles_zeros_and_nan(name):
+    def fn(x, y):
+        with tf.name_scope("gradient_tape"):
+            takes_output = name in ("Rsqrt", "Sqrt", "Reciprocal", "Tanh", "Sigmoid")
+            names = (
+                ("y", "dy")
+                if takes_output
+                else ("gradients", "outputs" if name == "Elu" else "features")
+            )
+            gradient = getattr(tf.raw_ops, f"{name}Grad")(**dict(zip(names, (x, y), strict=True)))
+            return tf.transpose(gradient)
+
+    x, y = np.meshgrid(np.tile(EDGES[np.float32(1e-20) != EDGES], 8), np.tile(EDGES, 8))
+    assert check(fn, x, y).ops["_MklFusion"] == 1
+
+
+@pytest.mark.parametrize("curve", [tf.math.erf, tf.math.erfc])
+def test_the_error_functions_keep_their_relative_accuracy(curve):
+    x = np.geomspace(1e-20, 9, 2048, dtype="f")
+    x = np.concatenate([x, -x, EDGES[:2], EDGES[-3:]])
+
+    function = mkl.function(lambda x: curve(x) * 2)
+    np.testing.assert_allclose(function(x), curve(x) * 2, rtol=2e-5)
+    assert function.explain(x).report.ops_after["_MklFormula"] == 1
+
+
+def test_an_operand_that_may_have_been_broadcast_is_summed_at_run_time():
+    def fn(x, y):
+        with tf.GradientTape() as tape:
+            tape.watch([x, y])
+            loss = tf.sin(x * y)
+        return tape.gradient(loss, [x, y])
+
+    result = check(fn, data(1, 70), data(60, 70), shapes=[(None, 70), (None, 70)])
+    assert result.ops["BroadcastGradientArgs"] == 1
+
+
+def test_a_gradient_penalty_and_a_custom_gradient():
+    w, scale = tf.Variable(weights(48, 48)), tf.Variable(data(48))
+
+    @tf.custom_gradient
+    def clipped(x):
+        return x, lambda gradient: tf.clip_by_value(gradient, -0.5, 0.5)
+
+    def fn(x):
+        with tf.GradientTape() as outer:
+            with tf.GradientTape() as inner:
+                inner.watch(x)
+                mean, variance = tf.nn.moments(y := clipped(x) @ w, [2], keepdims=True)
+                score = tf.nn.softmax(tf.tanh((y - mean) * tf.math.rsqrt(variance + 1e-3) * scale))[
+                    ..., 0
+                ]
+            penalty = tf.reduce_sum(inner.gradient(score, x) ** 2)
+        return outer.gradient(penalty, [w, scale])
+
+    assert check(fn, data(4, 20, 48)).ops["_MklFusion"] > 3
