@@ -16,22 +16,31 @@ void AddRows(const Kernels<T>& kernels, const T* rows, int64_t count, int64_t wi
   }
 }
 
-// Adds one block of pixels to panels of sums, each `width` wide and a row longer than the filter,
-// for the bias. `gradient` holds their columns, and a row for each pixel.
+// Where a task keeps its panels of sums, each `width` wide. `bias` is null if none is wanted.
+template <typename T>
+struct Sums {
+  T *filter, *bias;
+  int64_t width, row_stride, panel_stride;
+};
+
+// Adds one block of pixels to the sums, or `starts` them. `gradient` holds their columns, and a row
+// for each pixel.
 template <typename T>
 void AddBlock(const Context& context, const Patches<T>& patches, int64_t pixel,
-              const Matrix<T>& gradient, int64_t width, bool bias, T* sums) {
+              const Matrix<T>& gradient, const Sums<T>& sums, bool starts) {
   constexpr int64_t kBandRows = 24;
+  const int64_t width = sums.width;
   const Kernels<T>& kernels = context.kernels<T>();
   const MatrixRows<T>& image = patches.rows();
   const int64_t panels = DivUp(gradient.columns, width);
   const int64_t count = gradient.depth, depth = image.tap_count * image.run;
   T* const band = context.Scratch<T>(kBlockPixels * (kBandRows + panels * width));
   auto panel = [&](int64_t i) { return band + kBlockPixels * (kBandRows + i * width); };
-  auto sum = [&](int64_t i, int64_t row) { return sums + (i * (depth + 1) + row) * width; };
   for (int64_t i = 0; i < panels; ++i) {
     gradient.ReadPanel(kernels, {0, count}, i * width, width, panel(i));
-    if (bias) AddRows(kernels, panel(i), count, width, sum(i, depth));
+    if (!sums.bias) continue;
+    if (starts) std::fill_n(sums.bias + i * sums.panel_stride, width, T{});
+    AddRows(kernels, panel(i), count, width, sums.bias + i * sums.panel_stride);
   }
   int64_t offsets[kBlockPixels], band_offsets[kBlockPixels];
   patches.Locate({pixel, pixel + count}, offsets);
@@ -46,7 +55,7 @@ void AddBlock(const Context& context, const Patches<T>& patches, int64_t pixel,
     }
     for (int64_t i = 0; i < panels; ++i) {
       kernels.correlate({copied ? band : in, copied ? band_offsets : offsets, count, rows, width,
-                         panel(i), sum(i, row)});
+                         panel(i), sums.filter + i * sums.panel_stride + row * sums.row_stride, sums.row_stride, starts});
     }
   }
 }
@@ -85,19 +94,27 @@ void Ungrouped(const Context& context, const Grid& grid, const ConvShape& s, con
   const Patches<T> patches(context, s, in);
   const int64_t c = s.out_channels, width = grid.columns.unit, height = s.depth() + 1;
   const int64_t part_size = RoundUp(c, width) * height;
-  const Array<T> sums = context.Temporary<T>(Count({grid.rows.parts, part_size}));
+  // A single part is summed where it belongs.
+  const bool is_in_place = grid.rows.parts == 1 && c % width == 0;
+  const Array<T> sums = context.Temporary<T>(is_in_place ? 0 : Count({grid.rows.parts, part_size}));
   context.ParallelFor(grid.tasks(), [&](int64_t task) {
     const int64_t part = task / grid.columns.parts;
     const Range pixels = grid.rows[part], columns = grid.columns[task % grid.columns.parts];
-    T* const own = sums.get() + part * part_size + columns.begin * height;
-    std::fill_n(own, RoundUp(columns.size(), width) * height, T{});
+    Sums<T> own = {filter + columns.begin, bias ? bias + columns.begin : nullptr, width, c, width};
+    if (!is_in_place) {
+      T* const first = sums.get() + part * part_size + columns.begin * height;
+      own = {first, bias ? first + s.depth() * width : nullptr, width, width, height * width};
+      for (int64_t i = 0; i < DivUp(columns.size(), width); ++i) {
+        std::fill_n(first + (i * height + s.depth()) * width, width, T{});
+      }
+    }
     for (int64_t pixel = pixels.begin; pixel < pixels.end; pixel += kBlockPixels) {
       const Matrix<T> gradient = {out_gradient + pixel * c + columns.begin,
                                   std::min(kBlockPixels, pixels.end - pixel), columns.size(), c, 1};
-      AddBlock(context, patches, pixel, gradient, width, bias != nullptr, own);
+      AddBlock(context, patches, pixel, gradient, own, pixel == pixels.begin);
     }
   });
-  AddParts(context, grid, sums.get(), s.depth(), filter, bias);
+  if (!is_in_place) AddParts(context, grid, sums.get(), s.depth(), filter, bias);
 }
 
 template <typename T>

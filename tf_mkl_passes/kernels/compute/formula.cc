@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "compute/plan.h"
+#include "compute/streaming.h"
 
 namespace mkl {
 namespace {
@@ -77,97 +78,6 @@ Array<T> EvaluateShort(const Context& context, const Formula& formula,
     value.data = out;
   }
   return memory;
-}
-
-// The block of scratch memory for each streamed step. It takes over that of a step whose result is
-// no longer needed, so that few blocks pass through L1.
-template <typename T>
-Dims SlotsOf(const Formula& formula, const std::vector<Value<T>>& values, int64_t length) {
-  Dims slots(values.size()), last_use(values.size()), free;
-  for (int64_t i = formula.inputs(); i < formula.values(); ++i) {
-    last_use[formula.StepOf(i).x] = last_use[formula.StepOf(i).y] = i;
-  }
-  auto needs_slot = [&](int64_t i) {
-    return i >= formula.inputs() && values[i].size == length && !values[i].destination;
-  };
-  for (int64_t i = formula.inputs(); i < formula.values(); ++i) {
-    for (int64_t operand : {formula.StepOf(i).x, formula.StepOf(i).y}) {
-      if (needs_slot(operand) && last_use[operand] == i)
-        free.push_back(slots[operand]), last_use[operand] = 0;
-    }
-    slots[i] = needs_slot(i) && !free.empty() ? free.back() : i;
-    if (slots[i] != i) free.pop_back();
-  }
-  return slots;
-}
-
-// Takes `range` through the streamed steps, a block at a time, and adds the last value of each
-// block to `sums` unless that is null.
-template <typename T>
-void Stream(const Context& context, const Formula& formula, const std::vector<Value<T>>& values,
-            const Split& plan, Range range, T* sums) {
-  constexpr int64_t kLine = kCacheLine / sizeof(T);
-  const Kernels<T>& kernels = context.kernels<T>();
-  const int64_t block = plan.unit;
-  T* const scratch = context.Scratch<T>(values.size() * block);
-  const Dims slots = SlotsOf(formula, values, plan.size);
-  std::vector<const T*> data(values.size());
-  std::vector<const T*> streams;
-  Dims inputs, steps;
-  // A block is a whole number of rows, so a short value looks the same in each.
-  auto repeat = [&](int64_t i) {
-    const Value<T>& value = values[i];
-    if (value.size == plan.size || data[i]) return;
-    T* const to = scratch + i * block;
-    if (value.size == 1) std::fill_n(to, block, *value.data);
-    for (int64_t j = 0; value.size > 1 && j < block; j += value.size) {
-      std::copy_n(value.data, value.size, to + j);
-    }
-    data[i] = to;
-  };
-  auto is_number = [&](int64_t i) { return values[i].size == 1 && plan.size > 1; };
-  for (int64_t i = 0; i < formula.values(); ++i) {
-    if (values[i].size != plan.size) continue;
-    if (i < formula.inputs()) {
-      inputs.push_back(i);
-      if (values[i].data) streams.push_back(values[i].data);
-      continue;
-    }
-    steps.push_back(i);
-    if (values[i].destination) streams.push_back(values[i].destination);
-    for (int64_t operand : {formula.StepOf(i).x, formula.StepOf(i).y}) {
-      if (!is_number(operand) || !std::holds_alternative<BinaryKind>(formula.StepOf(i).op))
-        repeat(operand);
-    }
-  }
-  if (sums) repeat(formula.values() - 1);
-
-  // Few of the steps touch memory, so each fetches a share of the next block.
-  const int64_t share = RoundUp(DivUp(block, steps.size() + (sums != nullptr)), kLine);
-  for (int64_t at = range.begin; at < range.end; at += block) {
-    auto fetch = [&, next = at + block, last = std::min(range.end, at + 2 * block)]() mutable {
-      for (const int64_t stop = std::min(last, next + share); next < stop; next += kLine) {
-        for (const T* stream : streams) __builtin_prefetch(stream + next);
-      }
-    };
-    const int64_t count = std::min(block, range.end - at);
-    auto side = [&](int64_t i) { return Side<T>{data[i] ? data[i] : values[i].data, 0, !data[i]}; };
-    for (int64_t i : inputs) {
-      if (values[i].expand) values[i].expand({at, at + count}, scratch + i * block);
-      data[i] = values[i].expand ? scratch + i * block : values[i].data + at;
-    }
-    for (int64_t i : steps) {
-      const auto& [op, x, y] = formula.StepOf(i);
-      T* const out =
-          values[i].destination ? values[i].destination + at : scratch + slots[i] * block;
-      data[i] = out;
-      fetch();
-      Apply(kernels, op, side(x), side(y), out, count);
-    }
-    if (!sums) continue;
-    fetch();
-    Apply(kernels, BinaryKind::kAdd, {sums, 0, false}, side(data.size() - 1), sums, count);
-  }
 }
 
 }  // namespace

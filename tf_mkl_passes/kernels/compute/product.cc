@@ -4,6 +4,24 @@ namespace mkl {
 namespace {
 
 template <typename T>
+Panels<T> OwnPanels(const Context& context, Matrix<T> part, Range columns) {
+  part.data += columns.begin * part.column_stride, part.columns = columns.size();
+  if (part.scale) part.scale += columns.begin;
+  const Kernels<T>& kernels = context.kernels<T>();
+  return part.Pack(kernels, context.Scratch<T>(part.PackedSize(kernels.tile)));
+}
+
+// Null if each task should pack its own columns: they are not kept, no other task needs them, and
+// they stay in its cache.
+template <typename T>
+Array<const T> SharedPanels(const Context& context, const DenseLayer<T>& layer) {
+  const Grid& grid = layer.plan.grid;
+  const int64_t bytes = grid.columns.largest() * layer.weights.matrix.depth * sizeof(T);
+  const bool is_private = !layer.weights.kept() && grid.rows.parts == 1;
+  return is_private && bytes <= context.machine.caches.l2 / 2 ? nullptr : layer.weights.InPanels(context);
+}
+
+template <typename T>
 void RunTask(const Context& context, const Grid::Task& task, MatrixRows<T> rows,
              const LocateRows& locate, const DenseLayer<T>& layer, const T* packed) {
   int64_t offsets[kMostBlockRows];
@@ -16,9 +34,10 @@ void RunTask(const Context& context, const Grid::Task& task, MatrixRows<T> rows,
   }
   const int64_t columns = layer.weights.matrix.columns;
   const int64_t first = task.columns.begin, start = task.rows.begin * columns + first;
+  const Panels<T> panels = packed ? Panels<T>{packed, columns} : OwnPanels(context, layer.weights.matrix, task.columns);
   context.kernels<T>().product({rows,
-                                {packed, columns},
-                                first,
+                                panels,
+                                packed ? first : 0,
                                 task.columns.size(),
                                 layer.plan.depth_block,
                                 layer.out + start,
@@ -33,8 +52,8 @@ template <typename T>
 void Multiply(const Context& context, const ProductPlan& plan, const MatrixRows<T>& in,
               const LocateRows& locate, const Weights<T>& weights, const Epilogue<T>& epilogue,
               T* out) {
-  const Array<const T> packed = weights.InPanels(context);
   const DenseLayer<T> layer = {plan, weights, epilogue, out};
+  const Array<const T> packed = SharedPanels(context, layer);
   context.ParallelFor(plan.grid, [&](const Grid::Task& task) {
     RunTask(context, task, in, locate, layer, packed.get());
   });
@@ -55,7 +74,7 @@ void DenseLayers(const Context& context, const std::vector<DenseLayer<T>>& layer
   int64_t most = 0;
   double work = 0;
   for (const DenseLayer<T>& layer : layers) {
-    packed.push_back(layer.weights.InPanels(context));
+    packed.push_back(SharedPanels(context, layer));
     most = std::max(most, layer.plan.grid.tasks());
     work += layer.plan.grid.work();
   }

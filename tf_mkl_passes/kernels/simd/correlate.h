@@ -7,19 +7,20 @@ struct CorrelationTile {
   static void Run(const Correlation<T>& given, int64_t row) {
     constexpr int kColumns = Vectors * kWidth;
     const Correlation<T> c = given;
-    T* const out = c.out + row * kColumns;
+    T* const out = c.out + row * c.out_stride;
     Registers<Rows, Vectors> tile;
-    tile.Each([&](Vec& sum, int r, int column) MKL_LAMBDA {
+    tile.EachAt(out, c.out_stride, [&](Vec& sum, T* at, int column) MKL_LAMBDA {
       sum = Vec{};
-      if (StartsPairOfLines(column)) __builtin_prefetch(out + r * kColumns + column, 1);
+      if (StartsPairOfLines(column)) __builtin_prefetch(at, 1);
     });
     _Pragma("GCC unroll 4") for (int64_t pixel = 0; pixel < c.pixels; ++pixel) {
       const T* in = c.in + row + c.offsets[pixel];
       tile.Step([&](int r) MKL_LAMBDA { return in[r]; }, c.panel + pixel * kColumns);
     }
-    tile.Each([&](Vec& sum, int r, int column) MKL_LAMBDA {
-      Store(out + r * kColumns + column, Load(out + r * kColumns + column) + sum);
-    });
+    if (!c.starts) {
+      tile.EachAt(out, c.out_stride, [&](Vec& sum, T* at, int) MKL_LAMBDA { sum += Load(at); });
+    }
+    tile.EachAt(out, c.out_stride, [&](Vec& sum, T* at, int) MKL_LAMBDA { Store(at, sum); });
   }
 };
 

@@ -19,6 +19,7 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/activations.h"
 #include "simd/sizes.h"
 #include "simd/rows.h"
+#include "simd/arithmetic.h"
 #include "simd/norms.h"
 #include "simd/moves.h"
 #include "simd/bags.h"
@@ -36,6 +37,6 @@ const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
     kTile,        Affine,        Unary,      Binary,  Within,          Multiply,
     Correlate,    AddColumnDots, Depthwise,  Pool,    MaxPoolGradient, BlendPixels,
     Exponentials, Overwrite,     LayerNorm,  Moments, SumBags,         Factorize,
-    FindZeros,    Copy,          ReduceRows, Select,  DrawMask,        kWinograd};
+    FindZeros,    Copy,          ReduceRows, Select,  RunArithmetic, DrawMask,        kWinograd};
 
 }  // namespace mkl

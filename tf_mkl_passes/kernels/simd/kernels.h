@@ -77,6 +77,30 @@ enum class BinaryKind {
   kGreaterEqual,
 };
 
+// One instruction of a machine with a single register, which holds kArithmeticVectors vectors. That
+// is the first operand and the result, and `operand` points at the second.
+template <typename T>
+struct ArithmeticStep {
+  enum Kind : uint8_t {
+    kLoad,
+    kStore,
+    kAdd,
+    kMultiply,
+    kSubtract,
+    kSubtractFrom,
+    kDivide,
+    kDivideInto,
+    kSquare,
+    kNegate,
+    kRoot,
+    kRectify,
+  };
+  Kind kind;
+  bool is_number;  // one value stands for all elements
+  T* operand;
+};
+constexpr int kArithmeticVectors = 8;
+
 enum class Reduction { kSum, kMax, kMin };
 
 // A matrix whose elements lie at any distances. A stride of 0 broadcasts.
@@ -149,7 +173,7 @@ struct Product {
 };
 
 // out[r][j] += the sum over pixels p of in[offsets[p] + r] * panel[p][j], for j below `columns`:
-// whole vectors, and no more than Tile::panel.
+// whole vectors, and no more than Tile::panel. If it `starts`, the old values count as zeros.
 template <typename T>
 struct Correlation {
   const T* in;
@@ -157,6 +181,8 @@ struct Correlation {
   int64_t pixels, rows, columns;
   const T* panel;
   T* out;
+  int64_t out_stride;
+  bool starts;
 };
 
 // out[j] += the sum over rows r of x[r * x_stride + j] * y[r * columns + j].
@@ -304,6 +330,8 @@ struct Kernels {
                       T* out);
   // One row: x where the mask is not 0, and y elsewhere. Their column strides are 0 or 1.
   void (*select)(const T* mask, Strided<const T> x, Strided<const T> y, T* out, int64_t size);
+  // Runs the instructions on `size` elements, which fill the register a whole number of times.
+  void (*arithmetic)(const ArithmeticStep<T>* first, const ArithmeticStep<T>* end, int64_t size);
   // `begin` is a multiple of 4.
   void (*draw_mask)(const RandomMask&, int64_t begin, int64_t end);
   const Winograd<T>* winograd;  // in the order of kWinogradTilings

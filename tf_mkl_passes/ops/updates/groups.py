@@ -129,7 +129,7 @@ class _Grouper:
         waiting = reach(group, lambda n: (r for r in n.control_readers if r.op == "NoOp"))
         awaited = reach(group, lambda n: (c for c in n.controls if c.op == "NoOp"))
         between = [node for node in waiting if node in awaited and node not in inside]
-        build = functools.partial(_build, group, terms)
+        build = functools.partial(_build, _depth_first(group), terms)
         return bool(self._run.engine.replace("update", [*sums, *between, *group], build))
 
 
@@ -145,6 +145,23 @@ def _parts(value: Value, group: Collection[Node]) -> list[Value]:
     is_inner = node and all(reader in group for reader in node.readers())
     is_free = node and not reason_to_stay_stock(node)
     return node.inputs if node and is_inner and is_free and value.rank == 2 else [value]
+
+
+def _depth_first(group: Sequence[Node]) -> list[Node]:
+    """Reads and writes keep their order. Each other op comes just before the one that needs it,
+    so that its result can stay in registers."""
+    order: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        for earlier in node.data_producers():
+            if earlier in group and earlier not in order:
+                visit(earlier)
+        order[node] = None
+
+    for node in group:
+        if node.op not in STEPS:
+            visit(node)
+    return [*order]
 
 
 def _build(group: Sequence[Node], terms: dict[Value, list[Value]], b: Builder) -> Replacement:
