@@ -216,8 +216,8 @@ def test_the_search_for_zeros_and_nans():
 
 
 @pytest.mark.variables
-@pytest.mark.parametrize("is_gathered", [False, True])
-def test_a_scatter_leaves_whole_reads_free_unless_the_table_is_gathered_from(is_gathered):
+@pytest.mark.parametrize(("is_gathered", "decays"), [(False, False), (False, True), (True, False)])
+def test_a_scatter_leaves_whole_reads_free_unless_the_table_is_gathered_from(is_gathered, decays):
     def make(decorate):
         table, w = tf.Variable(np.ones((50, 4), "f")), tf.Variable(np.eye(4, dtype="f"))
 
@@ -225,6 +225,8 @@ def test_a_scatter_leaves_whole_reads_free_unless_the_table_is_gathered_from(is_
             with tf.GradientTape() as tape:
                 tape.watch(x)
                 loss = tf.sin(x @ w)
+            if decays:
+                table.assign_sub(0.1 * table * tf.reduce_mean(loss))
             table.scatter_add(tf.IndexedSlices(tape.gradient(loss, x), tf.constant([1, 7])))
             return table.read_value(), tf.gather(table, [7]) if is_gathered else x
 

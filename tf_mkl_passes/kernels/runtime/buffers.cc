@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <chrono>
 #include <mutex>
 #include <new>
 #include <optional>
@@ -12,14 +14,25 @@
 namespace mkl {
 namespace {
 
-constexpr size_t kMostBuffers = 64;
-constexpr size_t kMostBytes = size_t{384} << 20;
+using Clock = std::chrono::steady_clock;
+
+// This much may stay idle for any length of time.
+constexpr size_t kLastingBuffers = 64;
+constexpr size_t kLastingBytes = size_t{384} << 20;
+// A training step holds all its activations and gradients at once, and the next step wants them
+// all again. So more may stay for a while, up to about the most that was ever in use.
+constexpr size_t kMostBuffers = 1024;
+constexpr auto kLongestStay = std::chrono::seconds(10);
+
+struct IdleBuffer : Buffer {
+  Clock::time_point since;
+};
 
 struct Pool {
   Pool() { idle.reserve(kMostBuffers + 1); }
   std::mutex mutex;
-  std::vector<Buffer> idle;  // oldest first
-  size_t bytes = 0;
+  std::vector<IdleBuffer> idle;  // oldest first
+  size_t idle_bytes = 0, lent_bytes = 0, most_lent_bytes = 0;
 };
 
 // Never destroyed: tensors may be released while the process exits.
@@ -46,8 +59,22 @@ void Discard(Buffer buffer) {
 Buffer Remove(size_t index) {
   const Buffer buffer = pool.idle[index];
   pool.idle.erase(pool.idle.begin() + index);
-  pool.bytes -= buffer.capacity;
+  pool.idle_bytes -= buffer.capacity;
   return buffer;
+}
+
+Buffer Lend(Buffer buffer) {
+  pool.lent_bytes += buffer.capacity;
+  pool.most_lent_bytes = std::max(pool.most_lent_bytes, pool.lent_bytes);
+  return buffer;
+}
+
+bool HasTooMuch(Clock::time_point now) {
+  if (pool.idle.size() <= kLastingBuffers && pool.idle_bytes <= kLastingBytes) return false;
+  // Buffers fit their uses only roughly, so the same work needs somewhat more than its peak.
+  const size_t most_bytes = std::max(kLastingBytes, pool.most_lent_bytes / 4 * 5 - pool.lent_bytes);
+  return pool.idle.size() > kMostBuffers || pool.idle_bytes > most_bytes ||
+         now - pool.idle.front().since > kLongestStay;
 }
 
 }  // namespace
@@ -58,14 +85,16 @@ Buffer TakeBuffer(size_t bytes) {
   std::optional<size_t> outgrown;
   for (size_t i = pool.idle.size(); i-- > 0;) {
     const size_t capacity = pool.idle[i].capacity;
-    if (capacity >= bytes && capacity <= 4 * bytes) return Remove(i);
+    if (capacity >= bytes && capacity <= 4 * bytes) return Lend(Remove(i));
     if (capacity < bytes && 2 * capacity >= bytes) outgrown = i;
   }
   // The new buffer can do the work of a slightly smaller one, as when the batch has grown.
   const Buffer replaced = outgrown ? Remove(*outgrown) : Buffer{};
   lock.unlock();
   Discard(replaced);
-  return {Allocate(bytes), bytes};
+  void* const data = Allocate(bytes);
+  lock.lock();
+  return Lend({data, bytes});
 }
 
 void ReturnBuffer(Buffer buffer) noexcept {
@@ -73,12 +102,12 @@ void ReturnBuffer(Buffer buffer) noexcept {
   return std::free(buffer.data);  // a reused buffer would hide overruns
 #endif
   if (buffer.capacity < kSmallestPooledBuffer) return std::free(buffer.data);
+  const Clock::time_point now = Clock::now();
   std::lock_guard<std::mutex> lock(pool.mutex);
-  pool.idle.push_back(buffer);
-  pool.bytes += buffer.capacity;
-  while (pool.idle.size() > kMostBuffers || pool.bytes > kMostBytes) {
-    std::free(Remove(0).data);
-  }
+  pool.idle.push_back({buffer, now});
+  pool.idle_bytes += buffer.capacity;
+  pool.lent_bytes -= buffer.capacity;
+  while (HasTooMuch(now)) std::free(Remove(0).data);
 }
 
 void LockPool() { pool.mutex.lock(); }

@@ -23,7 +23,7 @@ from . import lowering
 
 _READ, _ASSIGN = "ReadVariableOp", "AssignVariableOp"
 _COPY = "None"  # the activation that changes nothing
-_WRITES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub", _ASSIGN: _COPY}
+WRITES = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub", _ASSIGN: _COPY}
 _SWITCHES = ("Switch", "RefSwitch", "_SwitchN")
 # These refuse operands of different shapes, which the kernel would broadcast.
 _STRICT = ("AddN", "BiasAdd", *ACTIVATION_GRADIENTS)
@@ -43,7 +43,7 @@ def _variable_shape(write: Node) -> Shape | None:
 
 
 def _is_candidate(run: Run, write: Node) -> bool:
-    if write.op not in _WRITES or write.attr("dtype") != tf.float32:
+    if write.op not in WRITES or write.attr("dtype") != tf.float32:
         return False
     shape = _variable_shape(write)
     keeps_shape = write.op != _ASSIGN or (shape is not None and write.inputs[1].shape == shape)
@@ -92,7 +92,7 @@ class _Grouper:
 
         def neighbours(node: Node) -> Iterator[Node]:
             near = [*node.data_producers(), *node.data_readers()]
-            if node.op in (_READ, *_WRITES):
+            if node.op in (_READ, *WRITES):
                 near += [user for user, _ in node.inputs[0].uses]
             return (other for other in near if shapes.get(other) == shapes[node])
 
@@ -116,7 +116,7 @@ class _Grouper:
         )
 
     def fuse(self, group: Sequence[Node]) -> bool:
-        writes = [node for node in group if node.op in _WRITES]
+        writes = [node for node in group if node.op in WRITES]
         if len(group) > _MOST_NODES or (len(writes) > 1 and not self._run_together(writes, group)):
             return False
         if not any(node.op in STEPS for node in group) or _initialises(group):
@@ -135,7 +135,7 @@ class _Grouper:
 
 def _initialises(group: Sequence[Node]) -> bool:
     """Whether an assignment may be the one that gives a variable its first value."""
-    first_uses = {n.inputs[0]: n.op for n in reversed(group) if n.op in (_READ, *_WRITES)}
+    first_uses = {n.inputs[0]: n.op for n in reversed(group) if n.op in (_READ, *WRITES)}
     return _ASSIGN in first_uses.values()
 
 
@@ -177,13 +177,13 @@ def _build(group: Sequence[Node], terms: dict[Value, list[Value]], b: Builder) -
             handle = node.inputs[0]
             last_use = max(map(group.index, node.data_readers()))
             is_overwritten = any(
-                other.op in _WRITES and other.inputs[0] is handle for other in group[place:last_use]
+                other.op in WRITES and other.inputs[0] is handle for other in group[place:last_use]
             )
             names[node.output] = step(_COPY, handle) if is_overwritten else handle
-        elif node.op in _WRITES:
+        elif node.op in WRITES:
             handle, change = node.inputs[0], names[node.inputs[1]]
             operands = (change,) if node.op == _ASSIGN else (handle, change)
-            targets[step(_WRITES[node.op], *operands)] = handle
+            targets[step(WRITES[node.op], *operands)] = handle
         else:
             result, *others = (names[value] for value in node.inputs)
             for other in others or [result] * (node.op != "AddN"):
@@ -199,7 +199,7 @@ def fuse(run: Run) -> None:
         return
     grouper = _Grouper(run)
     for group in [*grouper.groups(writes)]:
-        own = [node for node in group if node.op in _WRITES]
+        own = [node for node in group if node.op in WRITES]
         if not grouper.fuse(group) and len(own) > 1:
             for write in own:
                 grouper.fuse(next(grouper.groups([write])))

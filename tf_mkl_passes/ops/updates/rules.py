@@ -11,7 +11,7 @@ from ...targets.gates import reason_to_stay_stock
 from ..family import Run
 from ..forms import axis_of, number
 from . import lowering
-from .groups import may_fuse_write
+from .groups import WRITES, may_fuse_write
 
 _SUBTRACTS = {"ResourceScatterAdd": False, "ResourceScatterSub": True}
 _MATRIX = tensor("x", lambda value: value.rank == 2 and value.dtype == tf.float32)
@@ -58,8 +58,9 @@ def sum_sparse_rows(
 def _fuse_scatter(run: Run, write: Node) -> None:
     handle, _, rows = write.inputs
     # Adagrad scatters into its accumulator and then reads all of it, and nothing gathers from it.
+    # Keras 2's Adam also decays its slots as a whole.
     others = {node.op for node, _ in handle.uses if node is not write}
-    is_read_whole = others == {"ReadVariableOp"}
+    is_read_whole = others - {*WRITES, lowering.UPDATES} == {"ReadVariableOp"}
 
     def build(b: Builder) -> Replacement:
         return Replacement(lowering.scatter(b, write.inputs, _SUBTRACTS[write.op], is_read_whole))
