@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from helpers import check, data, weights
 from keras import layers
-from training_helpers import check_gradients
+from narrow_helpers import error
+from training_helpers import check_gradients, gradient_function
 
 import tf_mkl_passes as mkl
 
@@ -109,3 +110,58 @@ def test_a_gradient_penalty_and_a_custom_gradient():
         return outer.gradient(penalty, [w, scale])
 
     assert check(fn, data(4, 20, 48)).ops["_MklFusion"] > 3
+
+
+def test_attention_over_a_long_sequence_stores_no_scores():
+    def fn(q, k, v):
+        with tf.GradientTape() as tape:
+            tape.watch([q, k, v])
+            y = tf.sin(tf.nn.softmax(tf.matmul(q, k, transpose_b=True) * 0.5) @ v)
+        return [y, *tape.gradient(y, [q, k, v])]
+
+    def largest_result(length):
+        result = check(fn, *data(3, 2, length, 8))
+        with tf.Graph().as_default() as graph:
+            tf.import_graph_def(result.graph_def)
+        results = (each for op in graph.get_operations() for each in op.outputs)
+        return max(each.shape.num_elements() or 0 for each in results)
+
+    assert largest_result(1024) == 2 * 1024 * 8
+    assert largest_result(512) == 2 * 512 * 512
+
+
+def mixed_convolutions(x):
+    x = layers.BatchNormalization()(layers.Conv2D(8, 3)(layers.Reshape((24, 4, 8))(x)))
+    return layers.AveragePooling2D(2)(layers.Activation("tanh")(x))
+
+
+@pytest.mark.parametrize("emulated", ["0", "1"])
+@pytest.mark.parametrize("batch", [6, None])
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda x: layers.MultiHeadAttention(4, 8)(*[layers.LayerNormalization()(x)] * 2),
+        mixed_convolutions,
+    ],
+)
+def test_mixed_bfloat16_trains_on_the_float32_kernels(block, batch, emulated, monkeypatch):
+    monkeypatch.setenv("TF_MKL_EMULATE_BFLOAT16", emulated)
+    x = tf.constant(data(6, 24, 12))
+
+    def gradients(policy, decorate):
+        keras.utils.set_random_seed(0)
+        keras.mixed_precision.set_global_policy(policy)
+        try:
+            y = block(layers.Dense(32)(inputs := keras.Input((24, 12))))
+            model = keras.Model(inputs, layers.Dense(3, dtype="float32")(y))
+        finally:
+            keras.mixed_precision.set_global_policy("float32")
+        step = gradient_function(model, tf.TensorSpec((batch, 24, 12)), decorate)
+        return np.concatenate([np.ravel(each) for each in step(x)[1]]), step
+
+    exact, stock = (gradients(each, tf.function)[0] for each in ("float32", "mixed_bfloat16"))
+    actual, step = gradients("mixed_bfloat16", mkl.function)
+    assert error(exact, actual) <= error(exact, stock) < 0.1
+    ops = step.explain().report.ops_after
+    heavy = "MatMul BatchMatMulV2 Einsum Softmax Conv2D Conv2DBackpropFilter Conv2DBackpropInput"
+    assert not {op for op in heavy.split() if ops[op]}

@@ -1,7 +1,7 @@
 """Graphs that compute in bfloat16 on float32 weights, as under Keras's mixed_bfloat16.
 
 Their ops are put back in float32, so that every rule applies. Where the CPU has bfloat16, the
-layers that had it then get it again, with float32 sums and epilogues.
+layers that had it then get it again, with float32 sums and epilogues, unless they are training.
 """
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ from ...targets import blocked
 from ...targets.gates import reason_to_stay_stock
 from ...targets.table import KERNELS
 from ..family import Run
+from ..fusions import steps
 
 _WIDEN = "widen"
 _LAYERS = (*families.CONVOLUTIONS, *families.MATMULS, "_FusedMatMul", "Einsum")
@@ -31,6 +32,12 @@ _OPS = {
     *(*families.UNARY, *families.BROADCASTING, *families.RESHAPES),
     *"Identity StopGradient Pad Sum StridedSlice SpaceToBatchND BatchToSpaceND".split(),
 }
+_TRAINING_OPS = {
+    *_OPS,
+    *families.BACKWARD_OPS,
+    *families.INPUT_GRADIENTS,
+    *steps.OPS - {"Cast", *steps.KERNEL_STEPS},
+}
 
 
 def _before_rounding(value: Value) -> Value | None:
@@ -38,10 +45,12 @@ def _before_rounding(value: Value) -> Value | None:
     return cast.inputs[0] if cast and cast.inputs[0].dtype == tf.float32 else None
 
 
-@rule(_WIDEN, op(sorted(_OPS), ..., T=tf.bfloat16).named("node"))
+@rule(_WIDEN, op(sorted(_TRAINING_OPS), ..., T=tf.bfloat16).named("node"))
 def _widen(run: Run, node: Node) -> Result:
     halves = [value for value in node.inputs if value.dtype == tf.bfloat16]
-    if node.output.dtype != tf.bfloat16 or node.in_training or reason_to_stay_stock(node):
+    if [value.dtype for value in node.outputs] != [tf.bfloat16] or reason_to_stay_stock(node):
+        return None
+    if not (node.op in _OPS or node.in_training):
         return None
     if node.op in _LAYERS:  # weights that are stored in bfloat16 would be widened on each call
         weights = [v for v in halves if blocked.has_stable_buffer(v) and not v.is_constant]
@@ -70,12 +79,15 @@ def _there_and_back(x: Value) -> Result:
     return lambda b: x
 
 
+@rule(_WIDEN, op("Shape", _ROUNDED).named("node"))
+def _shape_before_rounding(node: Node, x: Value) -> Result:
+    return lambda b: b.like(node, [x], node.output.shape, T=tf.float32)
+
+
 def widen(run: Run) -> None:
-    layers = (
-        node for node in run.graph.nodes.values() if node.op in _LAYERS and not node.in_training
-    )
+    layers = (node for node in run.graph.nodes.values() if node.op in _LAYERS)
     if (
         any(node.attr("T") == tf.bfloat16 for node in layers)
         and not run.target.config.exact_non_finite
     ):
-        run.engine.sweep([_widen, _there_and_back], run=run)
+        run.engine.sweep([_widen, _there_and_back, _shape_before_rounding], run=run)
