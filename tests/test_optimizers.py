@@ -128,3 +128,23 @@ def test_writes_that_a_session_runs_by_name_stay_apart():
 
     nodes = scheduled(graph_of(build), ["a", "b"]).nodes(UPDATES)
     assert [node.attr["num_variables"].i for node in nodes] == [1, 1]
+
+
+def test_a_sparse_gradient_stays_sparse_through_a_global_norm(grappler):
+    ids, y = np.arange(64).reshape(16, 4) % 9, data(16, 4, 8)
+
+    def train():
+        keras.utils.set_random_seed(0)
+        table = [keras.Input((4,), dtype="int32"), layers.Embedding(500, 8), layers.Dense(8)]
+        model = keras.Sequential(table)
+        model.compile(optimizers.AdamW(0.01, global_clipnorm=1e-3, epsilon=1e-3), "mse")
+        return [model.train_on_batch(ids, y) for _ in range(3)], model.get_weights()
+
+    expected, reports = train(), grappler()
+    assert_same(expected, train())
+    # The update reads the sparse gradient, and the norm spreads out only one number for each row.
+    inputs = [each.input_shapes for each in reports[0].rewrites if each.op == UPDATES]
+    assert any((64, 8) in shapes for shapes in inputs) and not any(
+        (500, 8) in shapes for shapes in inputs
+    )
+    assert reports[0].simplifications["sum-sparse-rows"] == 1

@@ -95,7 +95,13 @@ def test_a_stored_model_with_live_tables_gives_what_its_original_does():
 
 
 @pytest.mark.variables
-@pytest.mark.parametrize(("name", "kernels"), [("update", {"_MklUpdate"})])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("update", {"_MklUpdate"}),
+        ("training", {"_MklUpdates", "_MklDropoutMask", "_MklCrossEntropy"}),
+    ],
+)
 def test_a_stored_training_step_gives_what_its_original_does(name, kernels):
     original, stored = (
         v1.GraphDef.FromString((STORED / f"{name}_{form}.pb").read_bytes())

@@ -55,7 +55,8 @@ void AddBlock(const Context& context, const Patches<T>& patches, int64_t pixel,
     }
     for (int64_t i = 0; i < panels; ++i) {
       kernels.correlate({copied ? band : in, copied ? band_offsets : offsets, count, rows, width,
-                         panel(i), sums.filter + i * sums.panel_stride + row * sums.row_stride, sums.row_stride, starts});
+                         panel(i), sums.filter + i * sums.panel_stride + row * sums.row_stride,
+                         sums.row_stride, starts});
     }
   }
 }

@@ -18,7 +18,8 @@ Array<const T> SharedPanels(const Context& context, const DenseLayer<T>& layer) 
   const Grid& grid = layer.plan.grid;
   const int64_t bytes = grid.columns.largest() * layer.weights.matrix.depth * sizeof(T);
   const bool is_private = !layer.weights.kept() && grid.rows.parts == 1;
-  return is_private && bytes <= context.machine.caches.l2 / 2 ? nullptr : layer.weights.InPanels(context);
+  return is_private && bytes <= context.machine.caches.l2 / 2 ? nullptr
+                                                              : layer.weights.InPanels(context);
 }
 
 template <typename T>
@@ -34,16 +35,11 @@ void RunTask(const Context& context, const Grid::Task& task, MatrixRows<T> rows,
   }
   const int64_t columns = layer.weights.matrix.columns;
   const int64_t first = task.columns.begin, start = task.rows.begin * columns + first;
-  const Panels<T> panels = packed ? Panels<T>{packed, columns} : OwnPanels(context, layer.weights.matrix, task.columns);
-  context.kernels<T>().product({rows,
-                                panels,
-                                packed ? first : 0,
-                                task.columns.size(),
-                                layer.plan.depth_block,
-                                layer.out + start,
-                                columns,
-                                layer.epilogue.At(start, first),
-                                layer.plan.sum_length});
+  const Panels<T> panels =
+      packed ? Panels<T>{packed, columns} : OwnPanels(context, layer.weights.matrix, task.columns);
+  context.kernels<T>().product({rows, panels, packed ? first : 0, task.columns.size(),
+                                layer.plan.depth_block, layer.out + start, columns,
+                                layer.epilogue.At(start, first), layer.plan.sum_length});
 }
 
 }  // namespace

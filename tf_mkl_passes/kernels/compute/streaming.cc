@@ -47,9 +47,15 @@ class Streamer {
           Apply(step, at, {0, whole});
         }
       }
-      for (size_t i = 0; whole < count && i < steps_.size(); ++i) Apply(steps_[i], at, {whole, count});
+      for (size_t i = 0; whole < count && i < steps_.size(); ++i)
+        Apply(steps_[i], at, {whole, count});
       if (!sums_) continue;
-      kernels_.binary({BinaryKind::kAdd, {sums_, 0, false}, SideOf(values_.size() - 1, at, 0), sums_, 1, count});
+      kernels_.binary({BinaryKind::kAdd,
+                       {sums_, 0, false},
+                       SideOf(values_.size() - 1, at, 0),
+                       sums_,
+                       1,
+                       count});
     }
   }
 
@@ -99,7 +105,8 @@ class Streamer {
   void Repeat(int64_t i) {
     const Value<T>& value = values_[i];
     auto needs_row = [&](int64_t step) {
-      return formula_.StepOf(step).x == i && !std::holds_alternative<BinaryKind>(formula_.StepOf(step).op);
+      return formula_.StepOf(step).x == i &&
+             !std::holds_alternative<BinaryKind>(formula_.StepOf(step).op);
     };
     if (value.size == 1 && std::none_of(steps_.begin(), steps_.end(), needs_row)) {
       places_[i] = {const_cast<T*>(value.data), false, true};
@@ -129,7 +136,8 @@ class Streamer {
   // Whether the next step reads this one's result from the registers, and nothing else reads it.
   bool StaysInRegisters(size_t index) const {
     const int64_t i = steps_[index];
-    if (values_[i].destination || index + 1 == steps_.size() || last_uses_[i] != steps_[index + 1]) return false;
+    if (values_[i].destination || index + 1 == steps_.size() || last_uses_[i] != steps_[index + 1])
+      return false;
     const Formula::Step& next = formula_.StepOf(steps_[index + 1]);
     const auto kind = KindOf(next, true);
     const bool has_two_operands = std::holds_alternative<BinaryKind>(next.op) && kind != I::kSquare;
@@ -157,7 +165,8 @@ class Streamer {
   // Few of the parts touch memory, so each fetches a share of the next block.
   void Fetch(int64_t& next, int64_t end) const {
     constexpr int64_t kLine = kCacheLine / sizeof(T);
-    for (end = std::min<int64_t>(end, next + DivUp(block_, parts_.size())); next < end; next += kLine) {
+    for (end = std::min<int64_t>(end, next + DivUp(block_, parts_.size())); next < end;
+         next += kLine) {
       for (const T* stream : streams_) __builtin_prefetch(stream + next);
     }
   }

@@ -34,9 +34,9 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 
 template <>
 const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
-    kTile,        Affine,        Unary,      Binary,  Within,          Multiply,
-    Correlate,    AddColumnDots, Depthwise,  Pool,    MaxPoolGradient, BlendPixels,
-    Exponentials, Overwrite,     LayerNorm,  Moments, SumBags,         Factorize,
-    FindZeros,    Copy,          ReduceRows, Select,  RunArithmetic, DrawMask,        kWinograd};
+    kTile,         Affine,        Unary,    Binary,          Within,      Multiply,     Correlate,
+    AddColumnDots, Depthwise,     Pool,     MaxPoolGradient, BlendPixels, Exponentials, Overwrite,
+    LayerNorm,     Moments,       SumBags,  Factorize,       FindZeros,   Copy,         ReduceRows,
+    Select,        RunArithmetic, DrawMask, kWinograd};
 
 }  // namespace mkl

@@ -10,11 +10,11 @@ from ...rewriting.engine import Result, rule
 from ...rewriting.patterns import Pattern, constant, op, optional, tensor
 from ...rewriting.refusals import require
 from ...targets.gates import reason_to_stay_stock
-from ...targets.table import PATTERN_OPS, kernel
+from ...targets.table import PATTERN_OPS
 from ...targets.target import Target
 from ..forms import number
+from .lowering import DROPOUT_MASK
 
-DROPOUT_MASK = kernel("_MklDropoutMask", "[Dropout's mask](training.md#dropout), from stock's bits")
 _UNIFORM = "StatelessRandomUniformV2"
 PATTERN_OPS.add(_UNIFORM)
 _PHILOX = (1, 3)  # the algorithm by name, and the automatic choice on a CPU

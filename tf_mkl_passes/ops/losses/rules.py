@@ -10,10 +10,9 @@ from ...graph.ir import Node, Value
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Replacement
 from ...targets.gates import reason_to_stay_stock
-from ...targets.table import kernel
 from ..family import Run
+from .lowering import CROSS_ENTROPY
 
-CROSS_ENTROPY = kernel("_MklCrossEntropy", "Sparse softmax cross-entropy, and its gradient")
 _STOCK, _RULE = "SparseSoftmaxCrossEntropyWithLogits", "cross-entropy"
 
 

@@ -135,7 +135,7 @@ class BackwardCell(Cell):
                 lambda b: b.gather(whole, b.constant(zero), 0, shape),
             )
         series = Series.of(whole, Order(reversed=True))
-        return series and self._item(series)
+        return self._item(series) if series else None
 
     def _measured(self, shape: Value) -> Term | None:
         """The value of the forward cell that has this shape."""
