@@ -54,9 +54,10 @@ lint: setup
 
 bench: setup
 	$(BIN)/pip install -q openvino onnxruntime tf2onnx ai-edge-litert transformers==4.49.0 tf-keras nncf scikit-image
-	$(BIN)/pip install -q torch==2.13.0 jax
+	$(BIN)/pip install -q torch==2.13.0 jax scikit-learn
 	$(BIN)/pip uninstall -qy openvino-telemetry
 	$(BIN)/python benchmarks/run.py
+	$(BIN)/python benchmarks/whole_runs.py
 	$(BIN)/python benchmarks/serving.py
 
 sweep: setup

@@ -13,7 +13,7 @@ _HAND_WRITTEN = "conformer graph_attention diffusion"
 
 # The module, the function and the arguments that build each workload.
 WORKLOADS: dict[str, tuple[Any, ...]] = {
-    **{name: ("workload", "sample", name) for name in _IMAGES.split()},
+    **{name: ("workload", "sample", name) for name in (*_IMAGES.split(), "ResNet50V2")},
     **{name: ("workload", "sample", name, [1]) for name in ("MLP", "Small")},
     **{name: ("served", name) for name in _SERVED.split()},
     **{name: ("ranking", "serving", name) for name in _RANKING.split()},
@@ -80,7 +80,7 @@ SUITES = {
         },
     ),
     "precision": Suite(
-        "ResNet50 MobileNetV2 InceptionV3 Encoder hf_resnet hf_minilm hf_distilbert",
+        "ResNet50 ResNet50V2 MobileNetV2 InceptionV3 Encoder hf_resnet hf_minilm hf_distilbert",
         ["frozen", "int8", *_INT8_PEERS, "bfloat16", "OpenVINO bfloat16"],
         {
             "int8 / float32": ("int8", "frozen"),
