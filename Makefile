@@ -108,7 +108,8 @@ asan: setup build/compute/asan build/compute/tsan
 		$(addprefix tests/test_,op_library.py fusion.py cheap_ops.py edge_values.py transformers.py restructuring.py gradients.py \
 			recurrence.py attention.py convolution_forms.py norms_and_resizing.py narrow_layers.py \
 			lookups.py interactions.py updates.py direct_calls.py junk_shapes.py non_finite.py int8_ranges.py \
-			programs.py program_steps.py fusions.py random_fusions.py known_values.py)
+			programs.py program_steps.py fusions.py random_fusions.py known_values.py \
+			dropout.py cross_entropy.py optimizers.py recurrent_gradients.py)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tf_mkl_passes/kernels/*.so tf_mkl_passes/kernels/lib
