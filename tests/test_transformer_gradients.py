@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import check, data, weights
+from helpers import assert_same, check, data, weights
 from keras import layers
 from narrow_helpers import error
 from training_helpers import check_gradients, gradient_function
@@ -89,6 +89,20 @@ def test_an_operand_that_may_have_been_broadcast_is_summed_at_run_time():
 
     result = check(fn, data(1, 70), data(60, 70), shapes=[(None, 70), (None, 70)])
     assert result.ops["BroadcastGradientArgs"] == 1
+
+
+@pytest.mark.parametrize("rows", [0, 1, 3])
+def test_a_gradient_that_an_einsum_makes_wider_than_both_operands(rows):
+    def fn(x, y):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            unread = tf.einsum("abc,ab->bc", x - tf.reduce_mean(x, 2, keepdims=True), y)
+        return tape.gradient(unread, x, output_gradients=tf.sin(x[0]))
+
+    x, y, shapes = data(1, 6, 500), data(rows, 6), [(1, None, 500), (None, None)]
+    stock = tf.function(fn, input_signature=[*map(tf.TensorSpec, shapes)])
+    ours = mkl.function(fn, input_signature=stock.input_signature)
+    assert_same(stock(x, y), ours(x, y))
 
 
 def test_a_gradient_penalty_and_a_custom_gradient():

@@ -21,12 +21,16 @@ def _vector(value: Value) -> list[Number] | None:
     return known.tolist() if known is not None and known.ndim == 1 else None
 
 
-def _widened_axes(own: list[Number], other: list[Number]) -> list[int] | None:
-    """The axes on which an operand has size 1, if it cannot have been widened on any other."""
+def _widened_axes(own: list[Number], other: list[Number], gradient: Value) -> list[int] | None:
+    """The axes on which an operand has size 1, if it cannot have been widened on any other.
+
+    The gradient can be wider than both operands, if the op that would refuse that is never run.
+    """
     pairs = [*itertools.zip_longest(own[::-1], other[::-1], fillvalue=1)][::-1]
     if not all(1 in (mine, theirs) or theirs in symbols.narrowings(mine) for mine, theirs in pairs):
         return None
-    return [axis for axis, (mine, theirs) in enumerate(pairs) if mine == 1 != theirs]
+    given = sizes.of(gradient)
+    return [axis for axis, (mine, _) in enumerate(pairs) if mine == 1 != given[axis]]
 
 
 _AXES = tensor("axes", lambda value: value.producer("BroadcastGradientArgs"))
@@ -37,11 +41,11 @@ _TOTAL = op("Sum", X, _AXES)
 
 @rule("fold-broadcast-axes", op("Reshape", _TOTAL.kept(), tensor("shape")) | _TOTAL)
 def fold_broadcast_axes(node: Node, x: Value, axes: Value, shape: Value | None) -> Result:
-    """TensorFlow also sums over any other axis of size 1, which a reshape makes irrelevant."""
+    """TensorFlow also sums over the gradient's own axes of size 1, which changes nothing."""
     own, other = map(_vector, axes.node.inputs[:: -1 if axes.index else 1])
-    if own is None or other is None or (found := _widened_axes(own, other)) is None:
+    if own is None or other is None or (x.rank or 0) < max(len(own), len(other)):
         return None
-    if (x.rank or 0) < max(len(own), len(other)) or not (shape or node.output.is_static):
+    if (found := _widened_axes(own, other, x)) is None or not (shape or node.output.is_static):
         return None
 
     def build(b: Builder) -> Value:
