@@ -5,7 +5,6 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ...graph.families import ACTIVATION_GRADIENTS
-from ...graph.ir import Node
 
 # Each implementation of these has its own last digits.
 CURVES = ("Sigmoid", "Tanh", "Elu", "Exp", "Log", "Sqrt", "Rsqrt", "Reciprocal", "Erf", "Erfc")
@@ -40,11 +39,3 @@ def encode(inputs: Sequence[Hashable], steps: Sequence[Step], width: int = 2) ->
     padded = ([*step.operands, *[step.operands[-1]] * width][:width] for step in steps)
     operands = [x if isinstance(x, int) else numbers[x] for each in padded for x in each]
     return {"ops": [step.op for step in steps], "operands": operands}
-
-
-def decode(node: Node, inputs: Sequence[Hashable]) -> list[Step]:
-    """The steps of a kernel that has two operands for each, on these names for its inputs."""
-    values, operands = [*inputs], iter(node.attr("operands"))
-    for op, x, y in zip(node.attr("ops"), operands, operands, strict=True):
-        values.append(Step(op, (values[x], values[y])))
-    return values[len(inputs) :]  # type: ignore[return-value]

@@ -19,7 +19,6 @@ _READS = (
     *"Identity Enter Switch LookupTableFindV2 LookupTableSizeV2".split(),
     *(LOOKUP, READ_TABLES),
 )
-_ENDS = ("NoOp", "Identity", "_Retval")
 # A table of this many numbers is too large to copy on each call, as a whole read does once another
 # function has scattered into it.
 _LARGE_TABLE = 64 << 20
@@ -101,8 +100,3 @@ def _can_gather_instead(read: Node) -> bool:
 
 def _is_only_gathered(read: Node) -> bool:
     return all(node.op in (*GATHERS, *SPARSE_SUMS) and not slot for node, slot in read.output.uses)
-
-
-def only_end(nodes: Iterable[Node]) -> bool:
-    """Whether these, and all that waits for them, only mark the end of the graph's run."""
-    return all(node.op in _ENDS for node in reach(nodes, Node.readers))
