@@ -55,7 +55,9 @@ def test_on_older_instruction_sets(isa):
     script = """
         import tf_mkl_passes as mkl
         from test_dropout import arguments, assert_stocks_bits, mask
-        assert_stocks_bits(mkl.function(mask), arguments(counter=[2**64 - 99, 3]))
+        function, given = mkl.function(mask), arguments(counter=[2**64 - 99, 3])
+        assert_stocks_bits(function, given)
+        assert function.explain(*given).report.ops_after["_MklDropoutMask"] == 1
     """
     python(script, ONEDNN_MAX_CPU_ISA=isa)
 

@@ -50,10 +50,9 @@ def test_fit_gives_stocks_weights_and_slots(name, grappler):
 
     expected, reports = train(), grappler()
     assert_same(expected, train())
-    assert each is None or reports[0].ops_after[UPDATES] == 2 * each
-    assert (
-        reports[0].ops_after["Pow"] <= 4
-    )  # the corrections are worked out once, for all variables
+    ops = reports[0].ops_after
+    assert ops[UPDATES] and (each is None or ops[UPDATES] == 2 * each)
+    assert ops["Pow"] <= 4  # the corrections are worked out once, for all variables
 
 
 def test_an_old_value_is_kept_for_a_later_step():
@@ -113,9 +112,10 @@ def test_one_variable_passed_twice_gets_both_writes():
                 tf.raw_ops.AssignAddVariableOp(resource=handle, value=change * 2)
 
         variable = tf.Variable(first)
-        decorate(step)(variable.handle, variable.handle, x)
+        (function := decorate(step))(variable.handle, variable.handle, x)
         found.append(variable.numpy())
     assert_same(*found)
+    assert function.explain(variable.handle, variable.handle, x).report.ops_after[UPDATES]
 
 
 def test_writes_that_a_session_runs_by_name_stay_apart():

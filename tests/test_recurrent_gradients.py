@@ -112,4 +112,5 @@ def test_a_second_derivative_is_right():
             loss = tf.reduce_sum(scanned(tf.tanh, w)(x, first)[1][2] ** 2)
         return outer.gradient(loss, w)
 
-    check(fn, data(4, 3, 8), data(3, 8))
+    result = check(fn, data(4, 3, 8), data(3, 8))
+    assert result.report.rewrites and not result.ops["_MklRecurrence"]

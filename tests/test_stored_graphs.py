@@ -23,6 +23,16 @@ RANKING_FEEDS |= {"splits:0": [0, 0, 3], "weights:0": [0.5, -1, 2]}
 RANKING_FEEDS |= {"indices:0": [[1, 0], [1, 1], [1, 2]]}
 
 
+def stored_pair(prefix, kernels):
+    """An original graph and its stored rewrite, which must hold these kernels."""
+    original, stored = (
+        v1.GraphDef.FromString((STORED / f"{prefix}{form}.pb").read_bytes())
+        for form in ("original", "rewritten")
+    )
+    assert kernels <= {node.op for node in stored.node}
+    return original, stored
+
+
 def test_definitions_only_gain_attributes_with_defaults():
     released = text_format.Parse((STORED / "ops.pbtxt").read_text(), OpList()).op
     assert {op.name for op in released} == LIBRARY_OPS, "add the new op to ops.pbtxt"
@@ -34,62 +44,42 @@ def test_definitions_only_gain_attributes_with_defaults():
 
 
 def test_a_stored_graph_gives_what_its_original_does():
-    original, stored = (
-        v1.GraphDef.FromString((STORED / name).read_bytes())
-        for name in ("original.pb", "rewritten.pb")
+    original, stored = stored_pair(
+        "", {"_MklBlockedConvChain", "_MklInputConversion", "_MklAttention"}
     )
-    assert {"_MklBlockedConvChain", "_MklInputConversion", "_MklAttention"} <= {
-        n.op for n in stored.node
-    }
     feeds = {"x:0": np.sin(np.arange(2 * 8 * 8 * 3, dtype=np.float32)).reshape(2, 8, 8, 3)}
     assert_same(run_graph(original, "y:0", feeds), run_graph(stored, "y:0", feeds))
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 6), (1, 1, 6)])
 def test_a_stored_sequence_model_gives_what_its_original_does(shape):
-    original, stored = (
-        v1.GraphDef.FromString((STORED / f"sequence_{name}.pb").read_bytes())
-        for name in ("original", "rewritten")
+    original, stored = stored_pair(
+        "sequence_", {"_MklRecurrence", "_MklProjections", "_MklGroupNorm", "_MklResize"}
     )
-    assert {"_MklRecurrence", "_MklProjections", "_MklGroupNorm", "_MklResize"} <= {
-        n.op for n in stored.node
-    }
     feeds = {"x:0": np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)}
     assert_same(run_graph(original, "y:0", feeds), run_graph(stored, "y:0", feeds))
 
 
 @pytest.mark.parametrize("length", [9, 1])
 def test_a_stored_model_with_fusions_gives_what_its_original_does(length):
-    original, stored = (
-        v1.GraphDef.FromString((STORED / f"fusions_{name}.pb").read_bytes())
-        for name in ("original", "rewritten")
+    original, stored = stored_pair(
+        "fusions_", {"_MklFusion", "_MklFusedAttention", "_MklMemo", "_MklResizeBytes"}
     )
-    assert {"_MklFusion", "_MklFusedAttention", "_MklMemo", "_MklResizeBytes"} <= {
-        n.op for n in stored.node
-    }
     image = np.arange(2 * 5 * 7 * 3, dtype=np.uint8).reshape(2, 5, 7, 3)
     feeds = {"x:0": data(2, length, 8), "image:0": image}
     assert_same(*(run_graph(each, ["y:0", "resized:0"], feeds) for each in (original, stored)))
 
 
 def test_a_stored_ranking_model_gives_what_its_original_does():
-    original, stored = (
-        v1.GraphDef.FromString((STORED / f"ranking_{name}.pb").read_bytes())
-        for name in ("original", "rewritten")
+    original, stored = stored_pair(
+        "ranking_", {"_MklLookup", "_MklPairwiseDots", "_MklFactorization", "_MklSiblings"}
     )
-    assert {"_MklLookup", "_MklPairwiseDots", "_MklFactorization", "_MklSiblings"} <= {
-        n.op for n in stored.node
-    }
     assert_same(*(run_graph(each, "y:0", RANKING_FEEDS) for each in (original, stored)))
 
 
 @pytest.mark.variables
 def test_a_stored_model_with_live_tables_gives_what_its_original_does():
-    original, stored = (
-        v1.GraphDef.FromString((STORED / f"live_tables_{name}.pb").read_bytes())
-        for name in ("original", "rewritten")
-    )
-    assert "_MklReadTables" in {node.op for node in stored.node}
+    original, stored = stored_pair("live_tables_", {"_MklReadTables"})
     feeds = [{"ids:0": [[11, 0, 4], [2, 0, 0]]}]
     assert_same(*(run_here(each, "y:0", feeds, setup=["init"]) for each in (original, stored)))
 
@@ -103,11 +93,7 @@ def test_a_stored_model_with_live_tables_gives_what_its_original_does():
     ],
 )
 def test_a_stored_training_step_gives_what_its_original_does(name, kernels):
-    original, stored = (
-        v1.GraphDef.FromString((STORED / f"{name}_{form}.pb").read_bytes())
-        for form in ("original", "rewritten")
-    )
-    assert kernels <= {node.op for node in stored.node}
+    original, stored = stored_pair(f"{name}_", kernels)
     feeds = [{"x:0": data(40, 60)}] * 2
     assert_same(*(run_here(each, "y:0", feeds, setup=["init"]) for each in (original, stored)))
 

@@ -103,6 +103,7 @@ def test_a_gradient_that_an_einsum_makes_wider_than_both_operands(rows):
     stock = tf.function(fn, input_signature=[*map(tf.TensorSpec, shapes)])
     ours = mkl.function(fn, input_signature=stock.input_signature)
     assert_same(stock(x, y), ours(x, y))
+    assert ours.explain().report.simplifications["fold-broadcast-axes"]
 
 
 def test_a_gradient_penalty_and_a_custom_gradient():

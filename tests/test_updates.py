@@ -80,7 +80,8 @@ def test_under_a_mirrored_strategy():
             found.append(model.get_weights())
         assert_same(*found)
         ops = step.explain(ids).report.ops_after
-        assert (ops["_MklLookup"], ops["AssignSubVariableOp"]) == (2, 0) and ops["_MklUpdates"], ops
+        assert (ops["_MklLookup"], ops["_MklUpdates"]) == (2, 18), ops
+        assert not ops["AssignSubVariableOp"], ops
     """
     python(script)
 

@@ -1,4 +1,4 @@
-"""Trains one Keras model on stock TensorFlow and rewritten, and compares what each has learnt."""
+"""Compares a Keras model's gradients on stock TensorFlow and rewritten."""
 
 import keras
 import numpy as np
