@@ -112,7 +112,11 @@ class Chain:
         return tf.nn.experimental.stateless_dropout(x, self.pick(0.1, 0.5), seed)
 
     def cross_entropy(self, x, shape):
+        if self.pick(True, False, False):
+            return tf.nn.softmax_cross_entropy_with_logits(tf.sigmoid(x), x)
         labels = self.fed(self.random.integers(max(shape[-1], 1), size=shape[:-1]).astype("i"))
+        if len(shape) > 1 and self.pick(True, False):
+            x @= self.random.standard_normal(shape[-1:] * 2, "f")
         return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, x)
 
     def binary(self, x, shape):

@@ -1,15 +1,15 @@
-"""Sparse softmax cross-entropy, with its gradient."""
+"""Softmax cross-entropy, with its gradient."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import check, data
+from helpers import assert_same, check, data
 
 import tf_mkl_passes as mkl
 
 pytestmark = pytest.mark.blocked
 
-KERNEL = "_MklCrossEntropy"
+KERNEL = "_MklSoftmaxLoss"
 
 
 def with_gradient(weigh=lambda losses: losses):
@@ -69,3 +69,62 @@ def test_what_stays_stock():
     assert not check(with_gradient(), np.float64(logits), labels).ops[KERNEL]
     config = mkl.Config(remove_ops=["SparseSoftmaxCrossEntropyWithLogits"])
     assert not check(with_gradient(), logits, labels, config=config).ops[KERNEL]
+
+
+def with_layer(layer, loss=tf.nn.sparse_softmax_cross_entropy_with_logits, gives_logits=False):
+    def fn(x, labels):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            losses = loss(labels, logits := layer(x))
+            mean = tf.reduce_mean(losses)
+        gradients = tape.gradient(mean, [x, *tape.watched_variables()])
+        return losses, gradients, [logits] * gives_logits
+
+    return fn
+
+
+def layer_inputs(result):
+    (node,) = result.nodes(KERNEL)
+    return node.attr["layer_inputs"].i
+
+
+@pytest.mark.parametrize("rows", [(0,), (1,), (3, 5), (4, 97)])
+@pytest.mark.parametrize("is_known", [True, False])
+def test_it_joins_the_last_layer(rows, is_known):
+    w, bias = tf.Variable(data(12, 301)), tf.Variable(data(301) + 100)
+    x, labels = data(*rows, 12), np.arange(np.prod(rows)).reshape(rows) * 97 % 301
+    shapes = None if is_known else [(None, *x.shape[1:]), (None, *rows[1:])]
+    fn = with_layer(lambda x: tf.nn.bias_add(x @ w, bias))
+    assert layer_inputs(check(fn, x, labels, shapes=shapes)) == 2
+
+
+def test_it_joins_a_tied_table_and_sees_its_updates():
+    table, given = tf.Variable(data(301, 12)), (data(9, 12), np.arange(9))
+    fn = with_layer(lambda x: tf.matmul(x, table, transpose_b=True))
+    assert layer_inputs(check(fn, *given)) == 1
+    ours = mkl.function(fn)
+    for _ in range(2):
+        assert_same(fn(*map(tf.constant, given)), ours(*given))
+        table.assign(data(301, 12))
+
+
+def test_a_layer_stays_outside_if_its_output_is_needed_or_activated():
+    w, given = tf.Variable(data(12, 31)), (data(9, 12), np.arange(9))
+    for fn in (
+        with_layer(lambda x: x @ w, gives_logits=True),
+        with_layer(lambda x: tf.tanh(x @ w)),
+    ):
+        assert layer_inputs(check(fn, *given)) == 0
+
+
+@pytest.mark.parametrize("offset", [0, 1e4, np.inf])
+def test_labels_that_are_probabilities(offset):
+    def loss(labels, logits):
+        return tf.raw_ops.SoftmaxCrossEntropyWithLogits(features=logits, labels=labels)[0]
+
+    w, labels = tf.Variable(data(12, 31)), np.float32(np.eye(31)[:9] * 0.9 + 0.1 / 31)
+    logits = data(9, 31)
+    logits[::2, 3:] -= offset
+    assert check(with_layer(tf.identity, loss), logits, labels).ops[KERNEL] == 1
+    assert layer_inputs(check(with_layer(lambda x: x @ w, loss), data(9, 12), labels)) == 1
+    assert not check(with_layer(tf.identity, loss), logits, labels[:1]).ops[KERNEL]

@@ -93,3 +93,16 @@ def test_other_numbers_stay_stock():
     assert not other.ops_after[MASK]
     config = mkl.Config(remove_ops=["StatelessRandomUniformV2"])
     assert not check(lambda: mask(*arguments()), config=config).ops[MASK]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda m: m, tf.transpose, lambda m: m[3:, 5:], lambda m: m[::-2, ::3], lambda m: m[:, :1]],
+)
+def test_a_mask_that_one_fusion_reads_is_drawn_inside_it(view):
+    def fn(x, key, counter):
+        return tf.where(view(mask([67, 1101], key, counter, 0.25)), x, -x)
+
+    shape = np.broadcast_shapes(view(tf.zeros((67, 1101))).shape, (2, 1, 1))
+    ops = check(fn, data(*shape), *arguments(counter=[2**64 - 99, 3])[1:3]).ops
+    assert (ops["_MklFusion"], ops[MASK], ops["StatelessRandomUniformV2"]) == (1, 0, 0)

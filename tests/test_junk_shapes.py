@@ -91,6 +91,7 @@ def graphs():
     # These hold the ops that only earlier formats have.
     yield stored("live_tables_rewritten", {"ids:0": [[1, 2, 3]]})
     yield stored("update_rewritten", {"x:0": data(40, 60)})
+    yield stored("training_rewritten", {"x:0": data(40, 60)})
     yield stored("rewritten", {"x:0": data(2, 8, 8, 3)})
     yield stored("sequence_rewritten", {"x:0": data(2, 8, 6)})
     yield stored("ranking_rewritten", RANKING_FEEDS)

@@ -61,7 +61,7 @@ def test_random_gradients_of_fusions(seeds):
     seen = compare_with_stock(seeds, trains=True)
     assert seen["compared"] > 3 * len(seeds)
     assert seen["_MklFusion"] > len(seeds) / 2
-    assert all(seen[name] for name in ("_MklDropoutMask", "_MklCrossEntropy", "refused"))
+    assert all(seen[name] for name in ("_MklDropoutMask", "_MklSoftmaxLoss", "refused"))
 
 
 @seeds(COUNT)

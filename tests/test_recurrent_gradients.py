@@ -114,3 +114,4 @@ def test_a_second_derivative_is_right():
 
     result = check(fn, data(4, 3, 8), data(3, 8))
     assert result.report.rewrites and not result.ops["_MklRecurrence"]
+    assert "recurrence" in {each.rule for each in result.report.declined_fusions}

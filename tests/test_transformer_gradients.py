@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_same, check, data, weights
+from helpers import Rewritten, assert_same, check, data, weights
 from keras import layers
 from narrow_helpers import error
 from training_helpers import check_gradients, gradient_function
 
 import tf_mkl_passes as mkl
+from tf_mkl_passes.kernels import plans
 
 pytestmark = pytest.mark.blocked
 
@@ -127,11 +128,13 @@ def test_a_gradient_penalty_and_a_custom_gradient():
     assert check(fn, data(4, 20, 48)).ops["_MklFusion"] > 3
 
 
-def test_attention_over_a_long_sequence_stores_no_scores():
+@pytest.mark.parametrize("rate", [0, 0.25])
+def test_attention_over_a_long_sequence_stores_no_scores(rate):
     def fn(q, k, v):
         with tf.GradientTape() as tape:
             tape.watch([q, k, v])
-            y = tf.sin(tf.nn.softmax(tf.matmul(q, k, transpose_b=True) * 0.5) @ v)
+            shares = tf.nn.softmax(tf.matmul(q, k, transpose_b=True) * 0.5)
+            y = tf.sin(tf.nn.experimental.stateless_dropout(shares, rate, [4, 5]) @ v)
         return [y, *tape.gradient(y, [q, k, v])]
 
     def largest_result(length):
@@ -159,7 +162,7 @@ def mixed_convolutions(x):
         mixed_convolutions,
     ],
 )
-def test_mixed_bfloat16_trains_on_the_float32_kernels(block, batch, emulated, monkeypatch):
+def test_mixed_bfloat16_trains_on_our_kernels(block, batch, emulated, monkeypatch):
     monkeypatch.setenv("TF_MKL_EMULATE_BFLOAT16", emulated)
     x = tf.constant(data(6, 24, 12))
 
@@ -177,6 +180,28 @@ def test_mixed_bfloat16_trains_on_the_float32_kernels(block, batch, emulated, mo
     exact, stock = (gradients(each, tf.function)[0] for each in ("float32", "mixed_bfloat16"))
     actual, step = gradients("mixed_bfloat16", mkl.function)
     assert error(exact, actual) <= error(exact, stock) < 0.1
-    ops = step.explain().report.ops_after
+    result = Rewritten((explained := step.explain()).graph_def, explained.report)
+    is_narrow = emulated == "1" or plans.this_machine().bfloat16
+    assert bool(result.narrow("_MklDense")) == is_narrow and not result.narrow("Conv")
+    assert any(n.attr["in_bfloat16"].b for n in result.nodes("FilterGrad")) == is_narrow
+    ops = result.ops
     heavy = "MatMul BatchMatMulV2 Einsum Softmax Conv2D Conv2DBackpropFilter Conv2DBackpropInput"
     assert not {op for op in heavy.split() if ops[op]}
+
+
+@pytest.mark.parametrize(("rows", "is_narrow"), [(67, True), (63, False)])
+def test_a_bfloat16_layer_needs_rows_enough_to_train_narrow(rows, is_narrow, monkeypatch):
+    """Small whole numbers are exact in bfloat16."""
+    monkeypatch.setenv("TF_MKL_EMULATE_BFLOAT16", "1")
+    w = tf.Variable(np.sign(data(19, 35)))
+
+    def fn(x, factors):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = tf.cast(tf.cast(x, tf.bfloat16) @ tf.cast(w, tf.bfloat16), tf.float32) * factors
+        return y, tape.gradient(y, [x, w])
+
+    result = check(fn, np.sign(data(rows, 19)), np.sign(data(rows, 35)))
+    assert len(result.narrow("_MklDense")) == 2 * is_narrow
+    assert [n.attr["in_bfloat16"].b for n in result.nodes("FilterGrad")] == [is_narrow]
+    assert result.declined("_MklDense") == (set() if is_narrow else {"no-gain"})

@@ -20,6 +20,10 @@ from .targets.gates import JIT_COMPILE, is_compiled, on_cpu
 from .targets.target import Target
 
 
+# The refusals of these rules are reported even for a graph in which nothing else has changed.
+_ALWAYS_REPORTED = ("precision", "recurrence")
+
+
 class Origin(enum.Enum):
     """Where a module comes from, which says how far its recorded shapes can be trusted."""
 
@@ -158,7 +162,7 @@ def _lower_one(module: Module, graph: Graph, target: Target, report: Report) -> 
         report.simplifications += part.simplifications
     else:
         module.restore(graph)
-        report.declined_fusions += [x for x in part.declined_fusions if x.rule == "precision"]
+        report.declined_fusions += [x for x in part.declined_fusions if x.rule in _ALWAYS_REPORTED]
     report.refusals += part.refusals
     return graph in module.changed
 

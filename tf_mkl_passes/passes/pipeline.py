@@ -81,6 +81,7 @@ def _misplaced_kernel(run: Run, node: Node) -> str | None:
 def _narrowed_training(run: Run, node: Node) -> str | None:
     is_narrow = node.attr("input_type", "float32") != "float32" or node.rule == "bfloat16"
     is_asked = node.attr("keras_epsilon") or node.attr("Ta") == tf.int8  # the model came so
+    is_asked = is_asked or not run.was_bfloat16.isdisjoint(node.sources)
     is_wrong = _is_new_kernel(node) and node.in_training and is_narrow and not is_asked
     return "a gradient flows through it, but it was narrowed" if is_wrong else None
 
@@ -119,6 +120,7 @@ PHASES = [
             custom_gradients.mark,
             tidy.simplify,
             applying.apply,
+            delays.drop,
             _families(Stage.WIDEN),
             tidy.simplify_after_widening,
             shape_arithmetic.apply,

@@ -8,7 +8,8 @@
 
 namespace mkl {
 
-enum class BufferType { kFloat, kInt32, kInt64, kUint8, kInt8 };
+// A buffer of kRandomMask holds only a RandomMask, and its elements are drawn as they are read.
+enum class BufferType { kFloat, kInt32, kInt64, kUint8, kInt8, kUint64, kRandomMask };
 
 // A reduction or a product runs over an index of its own, the *inner index*, which is no axis of
 // the tensor. All that its first operand reads is an *inner read*. A truth value is 0 or 1.

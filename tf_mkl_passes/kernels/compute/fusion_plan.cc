@@ -35,6 +35,11 @@ void FusionPlan::Add(IdCheck check) {
   stages.emplace_back(std::move(check));
 }
 
+void FusionPlan::Add(MaskSetup setup) {
+  NoteUses({setup.mask, setup.rate});
+  stages.emplace_back(setup);
+}
+
 void FusionPlan::NoteUses(std::vector<int> buffers) {
   for (int buffer : buffers) last_use[buffer] = stages.size();
   uses.push_back(std::move(buffers));
@@ -52,6 +57,11 @@ void FusionPlan::Run(const Context& context, std::vector<void*> buffers) const {
     if (const auto* check = std::get_if<IdCheck>(&stages[i])) {
       WithType(types[check->buffer], buffers[check->buffer],
                [&](auto* ids) { Check(*check, ids + check->offset, 0); });
+    } else if (const auto* setup = std::get_if<MaskSetup>(&stages[i])) {
+      new (buffers[setup->mask])
+          RandomMask{*static_cast<uint64_t*>(buffers[setup->key]),
+                     static_cast<uint64_t*>(buffers[setup->counter]),
+                     RandomMask::LeastFor(*static_cast<float*>(buffers[setup->rate]))};
     } else {
       std::get<TileLoop>(stages[i]).Run(context, buffers.data());
     }

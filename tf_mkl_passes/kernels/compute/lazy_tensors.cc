@@ -31,6 +31,21 @@ Lazy LazyTensors::Number(float number, const Dims& dims) {
   return {dims, Count(dims) ? pool_.Add(e) : nullptr};
 }
 
+Lazy LazyTensors::Mask(const Dims& dims, const Lazy& key, const Lazy& counter, const Lazy& rate) {
+  auto buffer_of = [&](const Lazy& x) {
+    MKL_REQUIRE(IsRead(x) && plan_.types[x.expression->buffer] == BufferType::kUint64 &&
+                    plan_.sizes[x.expression->buffer] == Count(x.dims),
+                "A generator's state must be an input of the fusion");
+    return x.expression->buffer;
+  };
+  const int64_t count = Count(dims);
+  if (count == 0) return {dims};
+  const int mask =
+      plan_.AddBuffer(BufferType::kRandomMask, DivUp(sizeof(RandomMask), sizeof(int64_t)));
+  plan_.Add(MaskSetup{mask, buffer_of(key), buffer_of(counter), Finish(rate)});
+  return Floats({dims, ReadOf(mask, Contiguous(count))});
+}
+
 bool LazyTensors::IsFloatRead(const Lazy& x) const {
   return IsRead(x) && plan_.types[x.expression->buffer] == BufferType::kFloat;
 }

@@ -21,6 +21,8 @@ class LazyTensors {
   // The next of the buffers that the plan is given.
   Lazy Input(BufferType type, const Dims& dims);
   Lazy Number(float number, const Dims& dims = {});
+  // Dropout's mask, as 0 and 1. The key and the counter must be inputs of 64-bit integers.
+  Lazy Mask(const Dims& dims, const Lazy& key, const Lazy& counter, const Lazy& rate);
 
   Lazy Transpose(const Lazy&, const Dims& order);
   Lazy Slice(const Lazy&, size_t axis, int64_t first, int64_t count, int64_t step = 1);

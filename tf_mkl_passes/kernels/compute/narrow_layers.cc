@@ -92,6 +92,34 @@ void ConvolveNarrow(const Context& context, const NarrowPlan& plan, const ConvSh
   });
 }
 
+void BfloatWeightGradient(const Context& context, const ProductShape& layer, const float* in,
+                          const float* out_gradient, float* out) {
+  const auto [rows, depth, columns] = layer;
+  const InputQuantization halves = {Element::kBfloat, rows, nullptr, nullptr, nullptr, false};
+  const int64_t stride = halves.pixel_bytes(), width = stride / BytesOf(Element::kBfloat);
+  const Array<uint8_t> rounded = context.Temporary<uint8_t>(depth * stride);
+  const TypedMatrix transposed = {rounded.get(), Element::kBfloat, stride};
+  constexpr int64_t kBand = kCacheLine / sizeof(float);
+  context.ParallelRanges(DivUp(depth, kBand), kBand * rows, [&](int64_t band, int64_t end) {
+    float* const floats = context.Scratch<float>(kBand * width);
+    for (int64_t k = band * kBand; k < std::min(end * kBand, depth); k += kBand) {
+      const int64_t count = std::min(kBand, depth - k);
+      for (int64_t i = 0; i < count; ++i) floats[(i + 1) * width - 1] = 0;  // ends an odd row
+      context.kernels<float>().copy({in + k, 1, depth}, {floats, width, 1}, count, rows);
+      const TypedMatrix from = {floats, Element::kFloat, width * BytesOf(Element::kFloat)};
+      NarrowKernelsFor(context.machine.isa)
+          .requantize({from, {}, transposed.At(k, 0), count, width});
+    }
+  });
+  const NarrowWeights packed =
+      PackNarrow(context, {{out_gradient, rows, columns, columns, 1}}, nullptr, halves, 0);
+  constexpr Axis kOne = {1, 1, 1, 1, 1, 0, 0};
+  const ConvShape s = {depth, kOne, kOne, rows, columns, 1};
+  const TypedMatrix result = {out, Element::kFloat, columns * BytesOf(Element::kFloat)};
+  ConvolveNarrow(context, PlanNarrow(context.machine, Element::kBfloat, s, Preference::kDirect), s,
+                 {transposed}, packed, {{}, {}, result, depth, columns});
+}
+
 bool ConvolveWidened(const Context& context, const ConvPlan& plan, const ConvShape& s,
                      const TypedMatrix& in, const Weights<float>& weights,
                      const Requantization& given) {

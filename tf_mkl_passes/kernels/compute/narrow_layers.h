@@ -23,6 +23,10 @@ void ConvolveNarrow(const Context&, const NarrowPlan&, const ConvShape&, const N
 bool ConvolveWidened(const Context&, const ConvPlan&, const ConvShape&, const TypedMatrix& in,
                      const Weights<float>&, const Requantization& finish);
 
+// The gradient of a dense layer's weights in bfloat16: `in` transposed, times `out_gradient`.
+void BfloatWeightGradient(const Context&, const ProductShape& layer, const float* in,
+                          const float* out_gradient, float* out);
+
 // Returns the epilogue `finish` with the weights' scales and corrections added.
 Requantization ForSums(const NarrowWeights&, bool dynamic, Requantization finish);
 

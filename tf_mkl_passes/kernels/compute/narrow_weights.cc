@@ -14,7 +14,7 @@ template <typename Body>
 void EachRow(const Context& context, const Matrix<float>& m, int64_t channels, Range part,
              const Body& body) {
   constexpr int64_t kRows = 32;
-  float rows[kRows * kBand];
+  float rows[kRows * kBand] = {};
   for (int64_t top = 0; top < m.depth; top += kRows) {
     const int64_t end = std::min(top + kRows, m.depth);
     m.Read(context.kernels<float>(), {top, end}, part, rows, kBand);
@@ -32,12 +32,6 @@ void EachBand(const Context& context, int64_t columns, const Body& body) {
 // Rounds to the nearest integer, for magnitudes below 2^22. Adding this much leaves no bits for a
 // fraction.
 float Nearest(float x) { return (x + 12582912.f) - 12582912.f; }
-
-uint16_t BfloatOf(float x) {
-  uint32_t bits;
-  std::memcpy(&bits, &x, sizeof bits);
-  return std::isnan(x) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
 
 // Gives the address of each weight in the packed panels.
 struct Places {
@@ -68,13 +62,19 @@ struct Places {
 
 void PackBfloat(const Context& context, const Matrix<float>& m, const Places& places,
                 const NarrowWeights& out) {
+  static constexpr float kZeros[kBand] = {};
   std::fill_n(out.scales, m.columns, 1.f);
   EachBand(context, m.columns, [&](Range part) {
-    EachRow(context, m, m.depth, part, [&](int64_t k, int64_t, const float* row) {
-      places.Each(out.panels, k, part, [&](int64_t i, char* at) {
-        const uint16_t half = BfloatOf(row[i]);
-        std::memcpy(at, &half, sizeof half);
-      });
+    const int64_t channels = places.in.channels, panel = places.tile.panel;
+    float even[kBand];
+    EachRow(context, m, channels, part, [&](int64_t k, int64_t channel, const float* row) {
+      if (channel % 2 == 0) std::copy_n(row, kBand, even);
+      if (channel % 2 == 0 && channel + 1 < channels) return;
+      for (int64_t first = part.begin, i = 0; first < part.end; first += panel, i += panel) {
+        NarrowKernelsFor(context.machine.isa)
+            .pair_up(even + i, channel % 2 ? row + i : kZeros, std::min(panel, part.end - first),
+                     out.panels + places.Of(k, first) / kGroupBytes);
+      }
     });
   });
 }

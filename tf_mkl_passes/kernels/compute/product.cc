@@ -64,6 +64,25 @@ void Dense(const Context& context, const ProductPlan& plan, const T* in, const W
 }
 
 template <typename T>
+void DenseThenRows(const Context& context, const T* in, int64_t rows, const Weights<T>& weights,
+                   const Epilogue<T>& epilogue, T* out, const std::function<void(Range)>& finish) {
+  const int64_t depth = weights.matrix.depth, columns = weights.matrix.columns;
+  ProductPlan plan = PlanProduct(context.machine, kTypeOf<T>, {rows, depth, columns});
+  if (!plan.grid.by_rows || plan.grid.rows.parts < context.machine.threads) {
+    Dense(context, plan, in, weights, epilogue, out);
+    return context.ParallelRanges(rows, columns, [&](int64_t i, int64_t end) { finish({i, end}); });
+  }
+  context.tally.Add(Algorithm::kDense);
+  plan.grid.columns.parts = 1;
+  const Array<const T> packed = weights.InPanels(context);
+  context.ParallelFor(plan.grid, [&](const Grid::Task& task) {
+    RunTask<T>(context, task, {in, 0, depth, depth}, {}, {plan, weights, epilogue, out},
+               packed.get());
+    finish(task.rows);
+  });
+}
+
+template <typename T>
 void DenseLayers(const Context& context, const std::vector<DenseLayer<T>>& layers) {
   context.tally.Add(Algorithm::kDense);
   std::vector<Array<const T>> packed;
@@ -89,9 +108,10 @@ void DenseLayers(const Context& context, const std::vector<DenseLayer<T>>& layer
   });
 }
 
-#define MKL_INSTANTIATE(T)                    \
-  template decltype(Multiply<T>) Multiply<T>; \
-  template decltype(Dense<T>) Dense<T>;       \
+#define MKL_INSTANTIATE(T)                              \
+  template decltype(Multiply<T>) Multiply<T>;           \
+  template decltype(Dense<T>) Dense<T>;                 \
+  template decltype(DenseThenRows<T>) DenseThenRows<T>; \
   template decltype(DenseLayers<T>) DenseLayers<T>;
 MKL_EACH_ELEMENT(MKL_INSTANTIATE)
 

@@ -19,6 +19,12 @@ template <typename T>
 void Dense(const Context&, const ProductPlan&, const T* in, const Weights<T>&, const Epilogue<T>&,
            T* out);
 
+// The same, and then finish(rows) on each range of the output's rows. Where there are enough rows
+// to go round the threads, that happens while they are still in the cache.
+template <typename T>
+void DenseThenRows(const Context&, const T* in, int64_t rows, const Weights<T>&, const Epilogue<T>&,
+                   T* out, const std::function<void(Range)>& finish);
+
 template <typename T>
 struct DenseLayer {
   ProductPlan plan;

@@ -62,14 +62,17 @@ class TileLoop::Task {
     return step.columns == kChunk ? columns_ : step.columns;
   }
 
-  template <typename E>
-  Strided<E> ViewOf(E* buffer, const Place& place, bool follows_chunk = true) const {
-    int64_t offset = place.offset;
+  int64_t OffsetOf(const Place& place, bool follows_chunk) const {
+    int64_t offset = place.offset + first_row_ * place.row_stride;
     for (size_t axis = 0; axis < index_.size(); ++axis) {
       offset += index_[axis] * place.outer_strides[axis];
     }
-    const Strided<E> view = {buffer + offset, place.row_stride, place.column_stride};
-    return view.At(first_row_, follows_chunk ? first_column_ : 0);
+    return offset + (follows_chunk ? first_column_ * place.column_stride : 0);
+  }
+
+  template <typename E>
+  Strided<E> ViewOf(E* buffer, const Place& place, bool follows_chunk = true) const {
+    return {buffer + OffsetOf(place, follows_chunk), place.row_stride, place.column_stride};
   }
 
   // Calls body(tile) with a tile of the buffer's own type.
@@ -165,16 +168,40 @@ class TileLoop::Task {
       const In in = FloatsOf(step);
       if (in.column_stride == 0 || in.column_stride == 1) return in;
       kernels_.copy(in, out, rows_, width);
+    } else if (step.place.type == BufferType::kRandomMask) {
+      Draw(step, out);
     } else {
-      WithTile(step.place, step.columns == kChunk, [&](auto in) { Convert(in, out, width); });
+      WithTile(step.place, step.columns == kChunk,
+               [&](auto in) { Convert(in, out, rows_, width); });
     }
     return out;
   }
 
+  // Neighbouring numbers are drawn together, along whichever side of the tile they lie.
+  void Draw(const Step& step, Strided<float> out) const {
+    constexpr int64_t kPiece = 1024, kWords = 4;  // of one counter
+    const auto& mask = *static_cast<const RandomMask*>(buffers_[step.place.buffer]);
+    int64_t rows = rows_, columns = WidthOf(step);
+    int64_t down = step.place.row_stride, across = step.place.column_stride;
+    if (down == 1 && across != 1) {
+      std::swap(rows, columns), std::swap(down, across), out = out.Transposed();
+    }
+    const int64_t first = OffsetOf(step.place, step.columns == kChunk);
+    const int64_t piece = across == 1 ? kPiece : 1;
+    uint8_t flags[kPiece + kWords];
+    for (int64_t r = 0; r < rows; ++r) {
+      for (int64_t c = 0; c < columns; c += piece) {
+        const int64_t at = first + r * down + c * across, count = std::min(piece, columns - c);
+        kernels_.draw_mask(mask, at - at % kWords, at + count, flags);
+        Convert(Strided<uint8_t>{flags + at % kWords, 0, 1}, out.At(r, c), 1, count);
+      }
+    }
+  }
+
   template <typename From, typename To>
-  void Convert(Strided<From> in, Strided<To> out, int64_t width) const {
+  static void Convert(Strided<From> in, Strided<To> out, int64_t rows, int64_t width) {
     constexpr int64_t kRun = 16;  // the compiler makes vector code of a fixed length
-    for (int64_t r = 0; r < rows_; ++r) {
+    for (int64_t r = 0; r < rows; ++r) {
       int64_t c = 0;
       for (; in.column_stride == 1 && out.column_stride == 1 && c + kRun <= width; c += kRun) {
         std::remove_const_t<From> run[kRun];
@@ -188,7 +215,7 @@ class TileLoop::Task {
 
   void CopyIntegers() const {
     const auto out = ViewOf(static_cast<int64_t*>(buffers_[loop_.out_.buffer]), loop_.out_);
-    WithTile(loop_.steps_[0].place, true, [&](auto in) { Convert(in, out, columns_); });
+    WithTile(loop_.steps_[0].place, true, [&](auto in) { Convert(in, out, rows_, columns_); });
   }
 
   // The ids have been checked, but their owner may have changed them since.

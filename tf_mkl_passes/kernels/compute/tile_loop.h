@@ -71,11 +71,14 @@ void WithType(BufferType type, const void* buffer, const Body& body) {
     case BufferType::kInt32:
       return body(static_cast<const int32_t*>(buffer));
     case BufferType::kInt64:
+    case BufferType::kUint64:
       return body(static_cast<const int64_t*>(buffer));
     case BufferType::kUint8:
       return body(static_cast<const uint8_t*>(buffer));
     case BufferType::kInt8:
       return body(static_cast<const int8_t*>(buffer));
+    case BufferType::kRandomMask:
+      throw BadInput("A random mask has no stored elements");
   }
 }
 

@@ -1,5 +1,6 @@
 // The gradients of ungrouped and depthwise convolutions, on plain NHWC tensors.
 #include "compute/convolution.h"
+#include "compute/narrow_layers.h"
 #include "ops/window.h"
 
 namespace mkl {
@@ -49,7 +50,9 @@ class InputGradientOp : public Kernel {
 class FilterGradientOp : public Kernel {
  public:
   explicit FilterGradientOp(const Attributes& attributes)
-      : window_(attributes), with_bias_(attributes.Bool("with_bias")) {}
+      : window_(attributes),
+        with_bias_(attributes.Bool("with_bias")),
+        in_bfloat16_(attributes.Bool("in_bfloat16")) {}
 
   void Compute(const Call& call) const override {
     const Tensor in = call.Input(0), gradient = call.Input(2);
@@ -57,7 +60,10 @@ class FilterGradientOp : public Kernel {
     const ConvShape s = window_.Checked(in.dims(), dims, gradient.dims());
     const Tensor filter = gradient.size() ? Tensor::Floats(dims) : Tensor::Zeros(dims);
     const Tensor bias = Tensor::Zeros({with_bias_ ? s.out_channels : 0});
-    if (gradient.size()) {
+    if (gradient.size() && filter.size() && in_bfloat16_ && s.pointwise() && !with_bias_) {
+      BfloatWeightGradient(call.context(), {s.pixels(), s.in_channels, s.out_channels}, in.data(),
+                           gradient.data(), filter.data());
+    } else if (gradient.size()) {
       const FilterGradientPlan plan = PlanFilterGradient(call.context().machine, kTypeOf<float>, s);
       FilterGradient(call.context(), plan, s, in.data(), gradient.data(), filter.data(),
                      bias.data());
@@ -66,11 +72,13 @@ class FilterGradientOp : public Kernel {
     call.SetOutput(1, bias);
   }
 
-  Route Explain(const Question&) const override { return Route::Own("sums over the pixels"); }
+  Route Explain(const Question&) const override {
+    return Route::Own(in_bfloat16_ ? "bfloat16 product" : "sums over the pixels");
+  }
 
  private:
   const ConvWindow window_;
-  const bool with_bias_;
+  const bool with_bias_, in_bfloat16_;
 };
 
 const OnLoad registration([] {
@@ -83,7 +91,7 @@ const OnLoad registration([] {
       ConvWindow::Declare({"_MklConvFilterGrad",
                            {"input: T", "filter_sizes: int32", "out_backprop: T"},
                            {"output: T", "bias_grad: T"},
-                           {"with_bias: bool = false"}}));
+                           {"with_bias: bool = false", "in_bfloat16: bool = false"}}));
 });
 
 }  // namespace

@@ -1,6 +1,7 @@
 // A fusion's steps that compute: element-wise ops, reductions, products, gathers and segment sums.
 #include <limits>
 
+#include "ops/dropout.h"
 #include "program/fusion_steps.h"
 #include "program/stock_step.h"
 
@@ -80,6 +81,12 @@ Lazy EpilogueAlone(const FusionStep& step) {
   const Activation activation = {ActivationNamed(step.node.String("activation")),
                                  step.node.Float("alpha")};
   return activation.kind == Activation::kNone ? x : step.tensors.Map(activation, {x});
+}
+
+Lazy DropoutMask(const FusionStep& step) {
+  const Lazy &key = step.Input(1), &counter = step.Input(2), &rate = step.Input(3);
+  const Dims dims = MaskShape(step.Integers(0), key.dims, counter.dims, rate.dims);
+  return step.tensors.Mask(dims, key, counter, rate);
 }
 
 // Moves the axes that are marked to the end, as one axis.
@@ -276,6 +283,7 @@ const OnLoad registration([] {
   RegisterFusionStep("AddN", AddN);
   RegisterFusionStep("BiasAdd", BiasAdd);
   RegisterFusionStep("Epilogue", EpilogueAlone);
+  RegisterFusionStep("DropoutMask", DropoutMask);
 
   RegisterFusionStep("Sum", Reduce<Reduction::kSum>);
   RegisterFusionStep("Mean", Reduce<Reduction::kSum, true>);

@@ -21,9 +21,10 @@ namespace {
 
 BufferType BufferTypeOf(int64_t type) {
   static const auto& types = *new std::map<int64_t, BufferType>{
-      {TF_FLOAT, BufferType::kFloat}, {TF_INT32, BufferType::kInt32},
-      {TF_INT64, BufferType::kInt64}, {TF_INT8, BufferType::kInt8},
-      {TF_UINT8, BufferType::kUint8}, {TF_BOOL, BufferType::kUint8}};
+      {TF_FLOAT, BufferType::kFloat},  {TF_INT32, BufferType::kInt32},
+      {TF_INT64, BufferType::kInt64},  {TF_INT8, BufferType::kInt8},
+      {TF_UINT8, BufferType::kUint8},  {TF_BOOL, BufferType::kUint8},
+      {TF_UINT64, BufferType::kUint64}};
   MKL_REQUIRE(types.count(type), "A fusion cannot take a tensor of this type");
   return types.at(type);
 }

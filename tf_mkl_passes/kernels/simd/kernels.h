@@ -263,14 +263,18 @@ struct Bags {
   int64_t out_stride = 0;
 };
 
-// out[i] is whether the last 23 bits of Philox's word i are at least `least`. Those bits are the
+// Element i is whether the last 23 bits of Philox's word i are at least `least`. Those bits are the
 // fraction of a uniform float.
 struct RandomMask {
   static constexpr uint64_t kRange = 1 << 23;
   uint64_t key;
   const uint64_t* counter;  // its lower half, and then its upper half
   uint64_t least;           // up to kRange
-  uint8_t* out;
+
+  // Keeps the numbers that are at least the rate. No number is at least NaN.
+  __attribute__((always_inline)) static uint64_t LeastFor(double rate) {
+    return rate <= 0 ? 0 : rate < 1 ? __builtin_ceil(rate * kRange) : kRange;
+  }
 };
 
 // What Winograd's output transform found out about a tile. Its rounding error scales with the
@@ -332,8 +336,8 @@ struct Kernels {
   void (*select)(const T* mask, Strided<const T> x, Strided<const T> y, T* out, int64_t size);
   // Runs the instructions on `size` elements, which fill the register a whole number of times.
   void (*arithmetic)(const ArithmeticStep<T>* first, const ArithmeticStep<T>* end, int64_t size);
-  // `begin` is a multiple of 4.
-  void (*draw_mask)(const RandomMask&, int64_t begin, int64_t end);
+  // Writes the elements from `begin`, which is a multiple of 4, to `end`.
+  void (*draw_mask)(const RandomMask&, int64_t begin, int64_t end, uint8_t* out);
   const Winograd<T>* winograd;  // in the order of kWinogradTilings
 };
 

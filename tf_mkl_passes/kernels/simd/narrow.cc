@@ -28,6 +28,6 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 
 template <>
 const NarrowKernels CompiledNarrow<Isa::MKL_ISA>::kKernels = {
-    Requantize, ExtentOf, Quantize, Multiply, Depthwise, Maximum, WinogradInput};
+    Requantize, ExtentOf, Quantize, Multiply, Depthwise, Maximum, PairUp, WinogradInput};
 
 }  // namespace mkl

@@ -149,6 +149,8 @@ struct NarrowKernels {
   void (*product)(const NarrowProduct&);
   void (*depthwise)(const NarrowDepthwise&);
   void (*maximum)(const NarrowMaximum&);
+  // Rounds two rows to bfloat16, and writes a group for each column.
+  void (*pair_up)(const float* first, const float* second, int64_t columns, uint32_t* out);
   // As Winograd::input, for that tiling.
   void (*winograd_input)(const uint16_t* const* pixels, int64_t channels, float* planes,
                          int64_t plane_stride);

@@ -180,3 +180,14 @@ void Multiply(const NarrowProduct& p) {
       return MultiplyBy < kHasExtensions ? Dot::kBfloat : Dot::kWidened > (p);
   }
 }
+
+void PairUp(const float* first, const float* second, int64_t columns, uint32_t* out) {
+  auto rounded = [](Vec x) MKL_LAMBDA {
+    const WordVec bits = (WordVec)x;
+    return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : WordVec{} + 0x7fc0;
+  };
+  EachVector(0, columns, [&](int64_t c, auto lanes) MKL_LAMBDA {
+    const WordVec groups = rounded(Load(first + c, lanes)) | rounded(Load(second + c, lanes)) << 16;
+    StoreBytes(out + c, (Bits)groups, lanes * kGroupBytes);
+  });
+}

@@ -16,7 +16,7 @@ MKL_INLINE WordLanes WideProduct(WordLanes a, WordLanes b) {
   return a;
 }
 
-void DrawMask(const RandomMask& m, int64_t begin, int64_t end) {
+void DrawMask(const RandomMask& m, int64_t begin, int64_t end, uint8_t* out) {
   constexpr int kRounds = 10, kSets = 2, kEach = 4 * kCounters;
   WordLanes lanes, keys[kRounds][2];
   for (int i = 0; i < kCounters; ++i) lanes[i] = i;
@@ -28,8 +28,7 @@ void DrawMask(const RandomMask& m, int64_t begin, int64_t end) {
                   second_factor = WordLanes{} + 0xCD9E8D57u;
   const uint64_t start = m.counter[0], upper = m.counter[1];
   const uint64_t complement = RandomMask::kRange - m.least;
-  uint8_t* const out = m.out;
-  for (int64_t at = begin; at < end; at += kSets * kEach) {
+  for (int64_t at = begin; at < end; at += kSets * kEach, out += kSets * kEach) {
     // A round waits for its products, so two sets of counters go through the rounds side by side.
     WordLanes words[kSets][4];
     MKL_UNROLL
@@ -60,9 +59,9 @@ void DrawMask(const RandomMask& m, int64_t begin, int64_t end) {
       flags[set] = __builtin_convertvector(bytes, PackedWords);
     }
     if (end - at >= kSets * kEach) {
-      __builtin_memcpy(out + at, flags, sizeof flags);
+      __builtin_memcpy(out, flags, sizeof flags);
     } else {
-      __builtin_memcpy(out + at, flags, end - at);
+      __builtin_memcpy(out, flags, end - at);
     }
   }
 }

@@ -14,6 +14,7 @@ from ...graph.walks import reach
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Result, rule
 from ...rewriting.patterns import X, op
+from ..dropout.lowering import DROPOUT_MASK
 from ..elementwise.formulas import is_large
 from ..elementwise.steps import CURVES
 from . import steps
@@ -24,9 +25,9 @@ _LONG_SEQUENCE = 1024
 
 
 def _is_long_scores(value: Value) -> bool:
-    """Whether it has the shape of attention's scores over a long sequence."""
+    """Whether it has the shape of attention's scores over a sequence that may be long."""
     shape = value.shape or ()
-    return len(shape) >= 3 and min(size or 0 for size in shape[-2:]) >= _LONG_SEQUENCE
+    return len(shape) >= 3 and all(size is None or size >= _LONG_SEQUENCE for size in shape[-2:])
 
 
 @rule("split-softmax", op("Softmax", X, T=tf.float32).where(lambda x: _is_long_scores(x)))
@@ -45,7 +46,7 @@ def split_long_softmax(node: Node, x: Value) -> Result:
 
 def _long_scores(nodes: Sequence[Node]) -> set[Node]:
     """The ops around each split softmax whose results are as large, as far as the products."""
-    kinds = (*steps.ELEMENTWISE, *steps.VIEWS, *steps.PRODUCTS)
+    kinds = (*steps.ELEMENTWISE, *steps.VIEWS, *steps.PRODUCTS, DROPOUT_MASK)
     large = {node for node in nodes if node.op in kinds and _is_long_scores(node.output)}
 
     def neighbours(node: Node) -> list[Node]:
@@ -57,6 +58,8 @@ def _long_scores(nodes: Sequence[Node]) -> set[Node]:
 
 
 def _is_cheaper_than_storing(node: Node, passes: int) -> bool:
+    if node.op == DROPOUT_MASK:  # drawing a number takes several times as long as reading a byte
+        return False
     if node.op in steps.VIEWS or node.output.dtype == tf.bool:  # no fusion could store a bool
         return True
     if node.op not in steps.ELEMENTWISE or not is_large(node.output):

@@ -14,6 +14,7 @@ import tensorflow as tf
 from ...graph.ir import Node
 from ...graph.walks import reach
 from ...targets.gates import reason_to_stay_stock
+from ..dropout.lowering import DROPOUT_MASK
 from ..elementwise.formulas import between_kernels, is_channel_sum, is_large
 from ..family import Run
 from . import lowering, steps
@@ -86,7 +87,8 @@ class _Finder:
         if node.op not in ("Cast", "LogicalNot"):
             return node.op in (steps.RENUMBERINGS if self._in_training else steps.VIEWS)
         source = node.inputs[0].node
-        return not self.takes(source) or self._is_free_to_copy(source)
+        is_stored = not self.takes(source) or source.op == DROPOUT_MASK
+        return is_stored or self._is_free_to_copy(source)
 
     def _shapes_of(self, node: Node, root: Node) -> set[Node]:
         shapes = (n for n in node.data_readers() if n.op == "Shape" and n.output.dtype == tf.int32)

@@ -7,6 +7,7 @@ from ...graph.families import MATMULS, RESHAPES
 from ...graph.ir import Exactness, Node, Value
 from ...kernels import plans
 from ...targets.table import KERNEL_OPS, LAYOUT_OPS
+from ..dropout.lowering import DROPOUT_MASK
 from ..elementwise.lowering import ACTIVATION, AFFINE, CONCAT
 from ..elementwise.steps import CURVES, STEPS
 
@@ -37,6 +38,7 @@ _LOGIC = ("LogicalAnd", "LogicalOr", "LogicalNot")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 # Kernels that earlier rules have made, and the step that each becomes.
 KERNEL_STEPS = {CONCAT: "ConcatV2", ACTIVATION: "Epilogue", AFFINE: "Epilogue"}
+KERNEL_STEPS[DROPOUT_MASK] = "DropoutMask"
 _ON_FLOATS = (
     *(*JOINS, *ARITHMETIC, *PRODUCTS, *SEGMENTS, *_REDUCTIONS, *COMPARISONS, *_SOFTMAXES),
     *("GatherV2", "LeakyRelu", "Pow", "DivNoNan", "BiasAddGrad", *_GRADIENTS, *KERNEL_STEPS),
@@ -54,6 +56,7 @@ _TENSOR_INPUTS = {
     **dict.fromkeys(("GatherV2", *SEGMENTS), slice(2)),
     **dict.fromkeys(("Split", "Fill"), slice(1, 2)),
     "PadV2": slice(0, 3, 2),
+    DROPOUT_MASK: slice(1, 4),
 }
 _MOST_RESULTS = 64
 _VERSION = tuple(map(int, tf.__version__.split(".")[:2]))
@@ -111,6 +114,8 @@ def is_step(node: Node) -> bool:
     """Whether the kernel has the op, for these types and attributes."""
     if node.op not in OPS or not 0 < len(node.outputs) <= _MOST_RESULTS:
         return False
+    if node.op == DROPOUT_MASK:
+        return node.proto is None
     tensors = tensor_inputs(node)
     if any(v.dtype not in _TYPES for v in tensors) or not all(
         value.dtype in _INTEGERS for value in size_inputs(node)

@@ -16,6 +16,6 @@ def _cross_entropy(x: Any, w: Any) -> Any:
 
 FAMILY = Family(
     "Losses",
-    passes={Stage.BLOCKS: [rules.fuse]},
-    examples=[Example("_MklCrossEntropy", _cross_entropy)],
+    passes={Stage.BLOCKS: [rules.fuse], Stage.GROUPS: [rules.join_last_layer]},
+    examples=[Example("_MklSoftmaxLoss", _cross_entropy)],
 )

@@ -1,7 +1,8 @@
 """Graphs that compute in bfloat16 on float32 weights, as under Keras's mixed_bfloat16.
 
 Their ops are put back in float32, so that every rule applies. Where the CPU has bfloat16, the
-layers that had it then get it again, with float32 sums and epilogues, unless they are training.
+layers that had it then get it again, with float32 sums and epilogues. In training, only
+dense layers do.
 """
 
 import tensorflow as tf

@@ -16,11 +16,12 @@ from ...kernels.narrow import CLOCK
 from ...rewriting.builder import Builder
 from ...rewriting.engine import one_for_one
 from ...rewriting.refusals import Decline
-from ..convolution.lowering import CHAIN, CONVOLUTION, TRANSPOSED, VOLUME
+from ..convolution.lowering import CHAIN, CONVOLUTION, FILTER_GRADIENT, TRANSPOSED, VOLUME
 from ..dense.lowering import DENSE, is_float_dense
+from ..dense.rules import dense_gradient
 from ..family import Run
 from . import lowering
-from .regions import Regions
+from .regions import Regions, repays_packing
 
 _NO_KERNEL = Decline("unsupported", "3-D and transposed convolutions have only float32 kernels")
 _EARLIER = Decline("rewritten", "an earlier rewrite made it")
@@ -45,6 +46,18 @@ def apply(run: Run) -> None:
             lowering.write_as(value.node, quantization)
     for node in regions.layers:
         _replace(run, regions, node, calibration)
+    _narrow_weight_gradients(run)
+
+
+def _narrow_weight_gradients(run: Run) -> None:
+    """A dense layer that trains in bfloat16 gets its weights' gradient in that type too."""
+    if not run.target.has_bfloat16 or run.target.config.exact_non_finite:
+        return
+    for node in run.graph.nodes.values():
+        is_dense = node.op == FILTER_GRADIENT and node.rule == dense_gradient.name
+        came_narrow = is_dense and not run.was_bfloat16.isdisjoint(node.sources)
+        if came_narrow and repays_packing(node.inputs[0]):
+            node.attrs = node.attrs | ops.encode(node.op, in_bfloat16=True)
 
 
 def _narrow_kernel(run: Run, regions: Regions, node: Node, b: Builder) -> Node:

@@ -4,6 +4,7 @@ A region is a connected set of such kernels. Convolutions start one, and cheap k
 Dense layers take and give float32, since norms and attention lie between them.
 """
 
+import math
 import re
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..pooling.lowering import MAX_POOL
 from . import lowering, ranges
 from .lowering import Quantization
 
-_FEWEST_CHANNELS = 8
+_FEWEST_CHANNELS, _FEWEST_TRAINING_ROWS = 8, 64
 _NO_GAIN = Decline(
     "no-gain", "converting its input would cost as much time as the lower precision saves"
 )
@@ -30,17 +31,19 @@ def _is_layer(node: Node) -> bool:
     return node.op == CONVOLUTION or is_float_dense(node)
 
 
+def repays_packing(x: Value) -> bool:
+    """Whether a layer's input has enough rows to round its weights again on each training step."""
+    rows = (x.shape or ())[:-1]
+    return None in rows or math.prod(size or 0 for size in rows) >= _FEWEST_TRAINING_ROWS
+
+
 class Regions:
     def __init__(self, run: Run) -> None:
         self._run, self._calibration = run, run.target.calibration
         is_asked = run.target.narrows
         self._type = run.target.config.precision if is_asked else "bfloat16"
         nodes = [node for node in run.graph.ordered() if node.rule]
-        self.layers = [
-            node
-            for node in nodes
-            if _is_layer(node) and (is_asked or not run.was_bfloat16.isdisjoint(node.sources))
-        ]
+        self.layers = [n for n in nodes if _is_layer(n) and (is_asked or self._came_narrow(n))]
         self.refused = {node: why for node in self.layers if (why := self._obstacle(node))}
         self._candidates = set(self.layers) - self.refused.keys()
         self.wanted: set[Value] = set()  # what reaches such a convolution through cheap kernels
@@ -67,6 +70,10 @@ class Regions:
         statistics = self._calibration.statistics.get((self.key(node), "in"))
         return statistics.typical_mean if statistics else None
 
+    def _came_narrow(self, node: Node) -> bool:
+        """Whether the model itself computes the layer in the type that is being chosen."""
+        return self._type == "bfloat16" and not self._run.was_bfloat16.isdisjoint(node.sources)
+
     def _is_convolution(self, node: Node) -> bool:
         return node.op == CONVOLUTION and node in self._candidates
 
@@ -79,8 +86,10 @@ class Regions:
 
     def _obstacle(self, node: Node) -> Decline | None:
         layers, config = lowering.products(node), self._run.target.config
-        if node.in_training:
+        if node.in_training and (node.op == CONVOLUTION or not self._came_narrow(node)):
             return Decline("training", "a gradient flows through it")
+        if node.in_training and not repays_packing(node.inputs[0]):
+            return _NO_GAIN
         if config.exact_non_finite:
             return Decline("non-finite", "a narrow type does not keep NaN and Inf in their places")
         if node.attr("channel_blocked"):
@@ -94,7 +103,8 @@ class Regions:
             plain = shape[3] == 1 if node.attr("depthwise") else shape[2] == node.inputs[0].channels
             if not plain:
                 return Decline("unsupported", "it has groups, or an unknown number of channels")
-        if not node.attr("depthwise") and not all(x.attrs["stable_weights"] for x in layers):
+        is_packed_once = all(x.attrs["stable_weights"] for x in layers)
+        if not (is_packed_once or node.attr("depthwise") or node.in_training):
             return Decline(
                 "variable-weights",
                 "its weights can change, so they would be quantized again on each call",

@@ -8,7 +8,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
-from ...graph import ops
+from ...graph import ops, sizes
 from ...graph.ir import Node
 from ...graph.walks import reach
 from ...ops.family import Run
@@ -49,6 +49,21 @@ class _Dependencies:
         return True
 
 
+def _wait_later(run: Run, shape: Node) -> None:
+    """Moves a shape's control inputs on to the first ops that use its numbers on real tensors."""
+
+    def is_size(node: Node) -> bool:
+        is_free = _is_pure(node) and not (node.control_readers or run.graph.is_pinned(node))
+        return is_free and all(sizes.contents(value) is not None for value in node.outputs)
+
+    found = reach([shape], lambda node: node.data_readers() if is_size(node) else ())
+    if is_size(shape) and run.graph.sink not in found:
+        for user in [node for node in found if not is_size(node)]:
+            run.engine.wait_for(user, *shape.controls)
+        for earlier in [*shape.controls]:
+            run.engine.stop_waiting(shape, earlier)
+
+
 def drop(run: Run) -> None:
     """In TensorFlow 1 control flow, such an edge also places a constant in its loop or branch."""
     graph, nodes = run.graph, run.graph.nodes.values()
@@ -57,6 +72,9 @@ def drop(run: Run) -> None:
     conditional = reach(
         (n for n in nodes if n.op in ("Switch", "RefSwitch", "Enter")), Node.readers
     )
+    for node in [node for node in nodes if node.op == "Shape" and node not in conditional]:
+        if node.in_training and node.controls and all(c.op == "Assert" for c in node.controls):
+            _wait_later(run, node)
     dependencies, freed = _Dependencies(order := graph.ordered()), list[Node]()
     for node in [node for node in order if node.in_training and not graph.is_pinned(node)]:
         for earlier in [each for each in node.controls if each not in conditional]:
