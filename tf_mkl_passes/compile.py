@@ -13,7 +13,9 @@ from .graph.families import LOOPS
 from .graph.ir import Graph
 from .graph.module import Module
 from .ops import KERNEL_OPS, KERNELS, LIBRARY_OPS, PATTERN_OPS
-from .passes import conditionals, inlining, pipeline
+from .ops.family import Run
+from .passes import conditionals, inlining, pipeline, reporting
+from .passes.decoding import rebuilding
 from .passes.schedule import sharing, unpacking
 from .rewriting.refusals import Decline
 from .targets.gates import JIT_COMPILE, is_compiled, on_cpu
@@ -41,6 +43,7 @@ def compile_module(
     *,
     freeze: Callable[[Report], None] | None = None,
     before_programs: Callable[[Report], None] | None = None,
+    rebuilds_loops: bool = True,
 ) -> Report:
     """Rewrites the module in place, and returns the report, which may go on from an earlier one.
 
@@ -57,7 +60,7 @@ def compile_module(
         freeze(report)
     module.main.is_fetched_by_name = origin is Origin.FILE
     _mark_device_span(module, origin)
-    _lower(module, target, origin, barred, report)
+    _lower(module, target, origin, barred, report, rebuilds_loops)
 
     is_edited = bool(module.changed)
     module.link_bodies()
@@ -101,15 +104,18 @@ def _callees(module: Module, graphs: Iterable[Graph]) -> set[str]:
 
 
 def _lower(
-    module: Module, target: Target, origin: Origin, barred: Mapping[str, Decline], report: Report
+    module: Module, target: Target, origin: Origin, barred: Mapping[str, Decline], report: Report, rebuilds_loops: bool
 ) -> None:
     """Runs all the phases but the last. Callers come first, so that a rule for a whole loop sees
     its body as it was written."""
-    graphs = _callers_first(module)
-    was_called, is_called = _callees(module, graphs), set[str]()
+    was_called, is_called = _callees(module, _callers_first(module)), set[str]()
     stale: set[Graph] = set()
     if origin in (Origin.TRACE, Origin.FILE):
         stale = recorded_shapes.drop_stale(module, KERNEL_OPS, traced=origin is Origin.TRACE)
+    if target.has_library and rebuilds_loops:
+        _rebuild_loops(module, target, barred.keys() | {graph.name for graph in stale}, report)
+    graphs = _callers_first(module)
+    was_called |= _callees(module, graphs)
     wanted = {*KERNELS, *LOOPS, *PATTERN_OPS, *(op for rule in target.rules for op in rule.ops)}
     chosen, folded = set(), Counter[Graph]()
     for graph in [graph for graph in graphs if graph.name not in barred]:
@@ -123,8 +129,9 @@ def _lower(
     _mark_training(module, graphs[1:] if origin is Origin.FILE else graphs, graphs)
     exactness.mark(graphs, lambda node: [module.functions[name] for name in module.callees(node)])
 
-    for graph in graphs:
-        if graph.name in was_called and graph.name not in is_called:  # it was inlined or fused
+    # What a rebuilt loop leaves unread is known only after its body's phases, so it goes first.
+    for graph in sorted(graphs, key=lambda graph: not graph.is_rebuilt):
+        if graph.name in was_called - is_called and not graph.is_rebuilt:  # inlined or fused
             module.retire(graph)
             continue
         if reason := barred.get(graph.name):
@@ -135,6 +142,20 @@ def _lower(
                 text = "the recorded shapes may not follow from the inputs', so only ranks are used"
                 report.refusals.append(Refusal("shapes", "", "", "stale-shapes", text, graph.name))
         is_called |= _callees(module, [module.functions.get(graph.name, module.main)])
+
+
+def _rebuild_loops(module: Module, target: Target, skipped: Container[str], report: Report) -> None:
+    for graph in _callers_first(module):
+        is_whole = graph.name not in skipped and rebuilding.loops_in(graph)
+        if is_whole and not pipeline.infer_shapes(graph):
+            run = Run(graph, target)
+            run.engine.prune([*graph.nodes.values()])
+            if count := rebuilding.apply(module, run):
+                module.changed.add(graph)
+                report.simplifications[rebuilding.RULE] += count
+            reporting.record_failures(run)
+            report.refusals += run.report.refusals
+            report.declined_fusions += run.report.declined_fusions
 
 
 def _mark_training(module: Module, callers: Sequence[Graph], graphs: Sequence[Graph]) -> None:
@@ -187,7 +208,8 @@ def _schedule(module: Module, target: Target, barred: Container[str], report: Re
     for graph in reversed(graphs):
         bodies = [body for node in graph.nodes.values() for body in node.bodies.values()]
         nodes = (node for each in [graph, *bodies] for node in each.nodes.values())
-        if graph.name not in barred and any(node.op in LIBRARY_OPS for node in nodes):
+        has_kernels = graph.is_rebuilt or any(node.op in LIBRARY_OPS for node in nodes)
+        if graph.name not in barred and has_kernels:
             if graph not in module.changed:
                 pipeline.infer_shapes(graph)
             parts[graph] = pipeline.rewrite(graph, target, [pipeline.SCHEDULE])

@@ -76,7 +76,7 @@ int RunTests() {
   for (int i = 0; i < kAlgorithmCount; ++i) {
     const auto algorithm = static_cast<Algorithm>(i);
     const bool only_in_ops =
-        algorithm == Algorithm::kOneDnn || algorithm == Algorithm::kFloatAfterBytes;
+        algorithm == Algorithm::kOneDnn || algorithm == Algorithm::kFloatAfterBytes || algorithm == Algorithm::kCacheCopy;
     Expect(only_in_ops || tally[algorithm] > 0, std::string(kAlgorithmNames[i]) + " never ran");
   }
   std::printf("compute: %ld checks, %ld failed\n", checks, failures);

@@ -14,10 +14,14 @@ _BACKWARD_SCOPE = re.compile(r"(^|/)gradient_tape(_\d+)?/|_grad(_\d+)?/")
 _VIEWS = ("Identity", "Cast", "Transpose", *RESHAPES)
 
 
+def is_backward(node: Node) -> bool:
+    return node.op in BACKWARD_OPS or bool(_BACKWARD_SCOPE.search(node.name))
+
+
 def mark(graph: Graph) -> None:
     """Sets `in_training`. Other parts of the graph, such as a serving model, are left alone."""
     nodes = graph.nodes.values()
-    backward = [n for n in nodes if n.op in BACKWARD_OPS or _BACKWARD_SCOPE.search(n.name)]
+    backward = [*filter(is_backward, nodes)]
     products = [node for node in nodes if node.op in PRODUCTS and len(node.inputs) > 1]
     layers = [node for node in products if _source(node.inputs[1]).node.op == "ReadVariableOp"]
     backward += [*_weight_gradients(products, layers), *_saved_for_backward(graph, layers)]

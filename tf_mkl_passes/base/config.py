@@ -15,7 +15,8 @@ from typing import Any
 from .errors import Error, nearest
 
 PROFILES = ("default", "strict", "recommender")
-PRECISIONS = ("float32", "bfloat16", "int8")
+INTEGERS = ("int8", "int4")
+PRECISIONS = ("float32", "bfloat16", *INTEGERS)
 _CHOICES = {
     "algorithm": ("auto", "direct", "winograd", "onednn"),
     "layout": ("nhwc", "channel_blocked"),

@@ -37,7 +37,7 @@ def check_request(target: Target, samples: object) -> None:
         if config.max_error is not None:
             raise CalibrationError("max_error needs calibration samples to measure the error on")
     elif config.precision == "float32":
-        raise CalibrationError("calibration is for the precisions int8 and bfloat16")
+        raise CalibrationError("calibration is for the precisions int8, int4 and bfloat16")
     elif not target.has_library:
         raise CalibrationError("calibration needs the blocked target")
 

@@ -105,6 +105,9 @@ class _Optimizer:
         devices.mark_remote(graph_def.node, remote)
         module = _read(graph_def, keep, fetches)
         report = compile_module(module, self._target, Origin.GRAPPLER)
+        if module.functions:  # a loop has not become a program, and Grappler takes no new function
+            module = _read(graph_def, keep, fetches)
+            report = compile_module(module, self._target, Origin.GRAPPLER, rebuilds_loops=False)
         if not report.rewrites:
             causes = {f"{each.op} ({each.code}): {each.text}" for each in report.refusals}
             return "; ".join(["no op could be rewritten", *sorted(causes)])

@@ -81,7 +81,7 @@ def rewrite_model(
     if model.kind == "MetaGraphDef":
         needs.put_note_in_graph(rewritten)
     # Float32 values that nothing reads would be four fifths of an int8 model.
-    is_rounded = freeze and any(layer.precision == "int8" for layer in report.layers)
+    is_rounded = freeze and any(layer.precision in INTEGERS for layer in report.layers)
     is_whole = not any(refusal.rule == "freeze" for refusal in report.refusals)
     if (
         (is_rounded or (freeze and hollow))

@@ -69,6 +69,7 @@ SPARSE_SUMS = {
     for suffix in ("", "WithNumSegments")
 }
 
+UPDATE_SLICE = "XlaDynamicUpdateSlice"  # which TensorFlow also runs outside XLA
 LOOPS = _names("While StatelessWhile")
 CALLS = _names("PartitionedCall StatefulPartitionedCall")
 BRANCHES = _names("If StatelessIf Case StatelessCase")

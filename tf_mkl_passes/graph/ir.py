@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -107,6 +107,7 @@ class Node:
         self.alters_gradient = False
         self.exactness = Exactness(0)
         self.in_training = False  # a gradient flows through it, or it is part of one
+        self.generates = False  # it is a layer of a language model
         self.rule = ""  # the rule that made it
         self.users_rules: tuple[str, ...] = ()  # those that made it, or what it stands for
         self.bodies: dict[str, Graph] = {}  # the function that each attribute names
@@ -160,6 +161,7 @@ class Node:
             self.exactness |= node.exactness
             self.alters_gradient |= node.alters_gradient
             self.in_training |= node.in_training
+            self.generates |= node.generates
             self.users_rules += node.users_rules
         self.users_rules = (*dict.fromkeys([*self.users_rules, *[rule] * is_users]),)
 
@@ -198,6 +200,17 @@ class Node:
         return f"<{self.op} {self.name}>"
 
 
+class Overwritten(NamedTuple):
+    """Says that a loop writes the rows of a cache before it reads them, from some row on.
+
+    That row is the first value of the loop's variable number `counter`, plus the offset.
+    """
+
+    axis: int
+    counter: int
+    offset: int
+
+
 class Graph:
     """A top-level graph or a function's body.
 
@@ -212,6 +225,8 @@ class Graph:
         self.arguments: list[Node] = []  # of a function
         self.is_function = bool(name)  # its callers find results by edges, and not by name
         self.is_loop_body = False
+        self.is_rebuilt = False  # the passes made it for one loop, which is to become one program
+        self.overwritten: dict[int, Overwritten] = {}  # in a loop's body, by the variable's number
         self.is_fetched_by_name = False  # a session may run any part of it, as of a stored graph
         self.may_span_devices = False  # its variables may lie on devices that no node names
         # For Engine.attempt: the nodes added since it reset these, and whether another one went.

@@ -1,6 +1,7 @@
 """A `GraphDef` as a whole: its top-level graph and the functions of its library."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -39,6 +40,8 @@ class Module:
 
     def retire(self, function: Graph) -> None:
         """Restores a function that no graph calls any more, since a saved object still may."""
+        if function.is_rebuilt:
+            return self.remove_function(function.name)
         self.restore(function)
         self._retired.add(function.name)
 
@@ -56,6 +59,14 @@ class Module:
     def add_function(self, definition: Any) -> None:
         self.definitions[definition.signature.name] = definition
         self.functions[definition.signature.name] = protos.read_function(definition)
+
+    def add_graph(self, prefix: str, graph: Graph) -> None:
+        """Makes a function of a new graph, and gives it a name that no other has."""
+        names = (f"{prefix}_{i}" for i in itertools.count())
+        graph.name = next(name for name in names if name not in self.functions)
+        self.definitions[graph.name] = protos.signature_of(graph)
+        self.functions[graph.name] = graph
+        self.changed.add(graph)
 
     def remove_function(self, name: str) -> None:
         del self.definitions[name], self.functions[name]

@@ -138,6 +138,24 @@ def write_graph(graph: Graph, nodes: Any) -> None:
         write_node(graph, node, nodes.add(), lambda value: value.name, node.controls)
 
 
+def signature_of(graph: Graph) -> Any:
+    """A `FunctionDef` without a body, for a function that the passes have made."""
+    function = tf.compat.v1.GraphDef().library.function.add()
+    signature = function.signature
+    signature.name, signature.is_stateful = graph.name, True
+    for index, node in enumerate(graph.arguments):
+        argument = signature.input_arg.add(name=node.name, type=node.attrs["dtype"].type)
+        function.arg_attr[index].attr[SHAPES].CopyFrom(shapes_attr([node.output.shape]))
+        for dtype, shape in zip(node.attr("_handle_dtypes", []), node.attr("_handle_shapes", []), strict=True):
+            argument.handle_data.add(dtype=dtype.as_datatype_enum, shape=shape)
+    for index, value in enumerate(graph.sink.inputs):
+        signature.output_arg.add(name=f"result_{index}", type=value.dtype.as_datatype_enum)  # type: ignore[union-attr]
+    for index, node in enumerate(graph.sink.controls):
+        signature.control_output.append(f"check_{index}")
+        function.control_ret[f"check_{index}"] = node.name
+    return function
+
+
 def write_function(graph: Graph, original: Any, function: Any) -> None:
     """Fills the empty `function` with the original's signature and the graph as its body."""
     for field, content in original.ListFields():

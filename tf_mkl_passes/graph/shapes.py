@@ -115,6 +115,15 @@ def _read_annotation(node: Node) -> None:
         node.output.shape = shape_of(node.attrs["shape"].shape) or None
 
 
+def held_by(handle: Value) -> tuple[tf.DType, Shape | None] | None:
+    """The type and the shape of the variable that this is the handle of."""
+    node = handle.before("Identity", "Enter").node
+    if node.op == "VarHandleOp" and not node.fed:
+        return node.attr("dtype"), shape_of(node.attr("shape"))
+    types = node.attr("_handle_dtypes", [])
+    return (types[0], _declared_shape(node.output)) if len(types) == 1 else None
+
+
 def _declared_shape(handle: Value) -> Shape | None:
     """The shape of a variable that is an argument of a function, or of a graph in Grappler."""
     while handle.node.op in ("Identity", "Enter", "Switch", "Merge") and not handle.node.fed:

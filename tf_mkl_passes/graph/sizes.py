@@ -23,6 +23,7 @@ _LIKE_INPUT = (
     *"Identity StopGradient Cast BiasAdd Softmax LogSoftmax ZerosLike OnesLike ReverseV2 Cumsum "
     "MatrixBandPart LogicalNot AddN StringToHashBucketFast AsString Bucketize".split(),
     *"RsqrtGrad SqrtGrad ReciprocalGrad EluGrad LeakyReluGrad MaxPoolGrad".split(),
+    *(families.UPDATE_SLICE, "EnsureShape"),
 )
 
 
@@ -228,6 +229,16 @@ def _concat(node: Node, *inputs: Value) -> Sizes:
     return sizes
 
 
+def _pack(node: Node, *parts: Value) -> Sizes:
+    sizes = _ranked(parts[0])
+    sizes.insert(node.attr("axis") % (len(sizes) + 1), len(parts))
+    return sizes
+
+
+def _sized_slice(node: Node, x: Value, begin: Value, size: Value) -> Sizes:
+    return [n if symbols.is_size(n) else None for n in _numbers(size)]
+
+
 def _split(x: Value, axis: Value) -> Sizes:
     sizes: list[Number | None] = [*_ranked(x)]
     sizes[_numbers(axis)[0]] = None
@@ -330,6 +341,8 @@ _RULES: dict[str, Callable[..., Sizes | None]] = {
     ),
     "Transpose": lambda node, x, order: [_ranked(x)[i] for i in _numbers(order)],
     "ConcatV2": _concat,
+    "Pack": _pack,
+    "Slice": _sized_slice,
     "Split": lambda node, axis, x: _split(x, axis),
     "SplitV": lambda node, x, lengths, axis: _split(x, axis),
     "StridedSlice": _slice,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +14,7 @@ from .plans import ask
 
 # A kernel whose node has this attribute adds the time of each run to that name.
 CLOCK = "_mkl_clock"
+_packed: weakref.WeakValueDictionary[Hashable, np.ndarray] = weakref.WeakValueDictionary()
 
 
 class Rounded(NamedTuple):
@@ -51,6 +55,27 @@ def balancing_scales(matrix: np.ndarray, channels: int) -> np.ndarray:
     pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in (matrix, scales)]
     ask("tf_mkl_balancing_scales", pointers[0], *sizes, pointers[1])
     return scales
+
+
+def pack_blocks(matrix: np.ndarray, formats: Sequence[str]) -> np.ndarray:
+    """The bytes of the matrix in the first of these formats that can hold it.
+
+    Equal matrices share one array, as those of a prompt's pass and of the loop after it do.
+    """
+    matrix, tried = np.ascontiguousarray(matrix, np.float32), list[np.ndarray]()
+    key = (hashlib.blake2b(matrix.data).digest(), matrix.shape, *formats)
+    if (known := _packed.get(key)) is not None:
+        return known
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)  # type: ignore[untyped-decorator]
+    def allocate(size: int) -> int:
+        tried[:] = [np.empty(size, np.int8)]
+        return int(tried[0].ctypes.data)
+
+    names = (ctypes.c_char_p * len(formats))(*(name.encode() for name in formats))
+    data, sizes = matrix.ctypes.data_as(ctypes.c_void_p), map(ctypes.c_int64, matrix.shape)
+    ask("tf_mkl_pack_blocks", data, *sizes, names, len(formats), allocate)
+    return _packed.setdefault(key, tried[0])
 
 
 def take_times() -> dict[str, float]:

@@ -19,6 +19,7 @@ from ..targets.table import (
 from . import (
     attention,
     convolution,
+    decoding,
     dense,
     dropout,
     elementwise,
@@ -60,5 +61,5 @@ FAMILIES = [
     *(module.FAMILY for module in (convolution, dense, pooling, norms, fusions, attention)),
     *(module.FAMILY for module in (memos, elementwise, dropout, losses)),
     *(module.FAMILY for module in (interactions, lookups, updates, resizing, recurrence)),
-    *(module.FAMILY for module in (quantized, precision)),
+    *(module.FAMILY for module in (decoding, quantized, precision)),
 ]

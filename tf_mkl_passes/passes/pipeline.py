@@ -13,13 +13,14 @@ from ..graph.ir import Graph, Node
 from ..graph.protos import split_name
 from ..ops import FAMILIES, programs
 from ..ops.family import Pass, Run, Stage
+from ..ops.memos.lowering import STOCK_OPS
 from ..targets.gates import on_cpu
 from ..targets.table import KERNEL_OPS, LAYOUT_OPS, LIBRARY_OPS, LOOP_KERNELS, RETIRED_OPS
 from ..targets.target import Target
 from . import channels_last, reporting
 from .custom import applying
 from .layout import conversions, empties, frames
-from .schedule import grouping, loops
+from .schedule import grouping, loops, stock_steps
 from .simplify import custom_gradients, delays, duplicates, maxima, shape_arithmetic, tidy
 
 
@@ -62,7 +63,7 @@ def _is_new_kernel(node: Node) -> bool:
 
 
 def _early_kernel(run: Run, node: Node) -> str | None:
-    is_early = _is_new_kernel(node) and node.op not in LOOP_KERNELS
+    is_early = _is_new_kernel(node) and node.op not in (*LOOP_KERNELS, STOCK_OPS)
     return "only a whole loop may have become a kernel yet" if is_early else None
 
 
@@ -90,7 +91,8 @@ def _mismatched_group(run: Run, node: Node) -> str | None:
     """A kernel needs all that its members read, and one output for each of its layers."""
     if node.op in LAYOUT_OPS:  # these get their metadata inputs only in the next phase
         return None
-    if _is_new_kernel(node) and node.attr("layers") not in (None, len(node.outputs)):
+    results = node.attr("layers") and node.attr("results", node.attr("layers"))
+    if _is_new_kernel(node) and results not in (None, len(node.outputs)):
         return "it does not have one output for each of its layers"
     return verifier.signature_problem(node)
 
@@ -133,6 +135,7 @@ PHASES = [
             tidy.join_transposes,
             shape_arithmetic.apply,
             duplicates.merge,
+            duplicates.merge_in_decoders,
             tidy.separate_in_training,
             reporting.count_simplifications,
         ],
@@ -140,7 +143,11 @@ PHASES = [
     ),
     Phase(
         "fuse",
-        [*map(_families, (Stage.QUANTIZED, Stage.KNOWN, Stage.BLOCKS, Stage.MEMOS, Stage.LAYERS))],
+        [
+            *map(_families, (Stage.QUANTIZED, Stage.KNOWN, Stage.BLOCKS)),
+            duplicates.merge_in_decoders,
+            *map(_families, (Stage.MEMOS, Stage.LAYERS)),
+        ],
         _unexplained_kernel,
     ),
     Phase(
@@ -172,7 +179,7 @@ PHASES = [
 # This one runs once all the graphs of a module have been through the others, callees first.
 SCHEDULE = Phase(
     "schedule",
-    [loops.apply, grouping.apply, reporting.record_failures],
+    [loops.apply, stock_steps.enclose, stock_steps.write_last, grouping.apply, reporting.record_failures],
     _unloadable_program,
 )
 

@@ -36,6 +36,15 @@ class Editor:
         for value in values:
             node.add_input(value)
 
+    def drop_result(self, index: int) -> None:
+        sink, values = self.graph.sink, [*self.graph.sink.inputs]
+        for slot, value in enumerate(values):
+            del value.uses[sink, slot]
+        sink.inputs.clear()
+        dropped = values.pop(index)
+        self.append_inputs(sink, values)
+        self.graph.prune([dropped.node])
+
     def wait_for(self, node: Node, *earlier: Node) -> None:
         node.add_controls(earlier)
 

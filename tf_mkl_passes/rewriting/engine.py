@@ -138,17 +138,19 @@ class Engine(Editor):
         *,
         is_convex: bool = False,
         takes_name: bool = True,
+        keeps_effects: bool = False,
     ) -> Node | None:
         """Replaces these nodes, which may have several results and effects, and returns the main
         new node. If that is not safe, it records why and returns None.
 
         The nodes are in order of execution. `is_convex` promises that no path leaves them and
         comes back, which spares a walk over the graph. With `takes_name`, a new node that gives
-        just the last one's outputs gets its name.
+        just the last one's outputs gets its name. `keeps_effects` promises that the new nodes have
+        all the effects of the old ones.
         """
         result = self._check_group(nodes, is_convex)
         result = result or self.attempt(
-            rule, nodes[-1], self._replace, rule, nodes, build, takes_name
+            rule, nodes[-1], self._replace, rule, nodes, build, takes_name, keeps_effects
         )  # type: ignore[assignment]
         if isinstance(result, Decline):
             self.declined[nodes[-1]] = (rule, result)
@@ -172,6 +174,7 @@ class Engine(Editor):
         nodes: Sequence[Node],
         build: Callable[[Builder], Replacement],
         takes_name: bool,
+        keeps_effects: bool,
     ) -> Node | Decline:
         graph, inside, last = self.graph, set(nodes), nodes[-1]
         new, values = build(builder := self.builder(last))
@@ -179,7 +182,7 @@ class Engine(Editor):
             verifier.verify_node(graph, node)
         lost = (v for node in nodes for v in node.outputs if v not in values)
         problem = _OTHER_READER if any(r not in inside for v in lost for r, _ in v.uses) else None
-        if have_effects(nodes) and not new.is_root:
+        if have_effects(nodes) and not (new.is_root or keeps_effects):
             problem = _HAS_EFFECTS
         if problem:
             for node in reversed(builder.made):

@@ -102,11 +102,13 @@ def replace(
     loop: Loop,
     after: Collection[Node],
     build: Callable[[Builder], Replacement],
+    *,
+    keeps_effects: bool = False,
 ) -> Node | None:
     """Replaces the loop and the nodes `after` it. Raises `Refused` if that is not safe."""
     graph, name = engine.graph, loop.anchor.name
     nodes = [*(node for node in (*loop.nodes, *after) if node is not loop.anchor), loop.anchor]
-    require(not have_effects(loop.body), "the loop has side effects")
+    require(keeps_effects or not have_effects(loop.body), "the loop has side effects")
     on_one_device = len({node.device for node in nodes}) == 1
     require(on_one_device, "the loop is on several devices", "mixed-devices")
     results = {node for node in after if {*node.readers()}.isdisjoint(after)}
@@ -114,9 +116,9 @@ def replace(
         is_named = graph.is_pinned(node) and node is not loop.anchor
         is_fetched = is_named or graph.sink in node.data_readers()
         require(not is_fetched, "a value inside the loop is an output of the graph", "fetched")
-    kernel = engine.replace(rule, nodes, build, takes_name=False)
+    kernel = engine.replace(rule, nodes, build, takes_name=False, keeps_effects=keeps_effects)
     if loop.anchor in engine.declined:
         raise Refused(engine.declined.pop(loop.anchor)[1])
-    if kernel and name not in graph.nodes:
+    if kernel and kernel.outputs and name not in graph.nodes:
         engine.rename(kernel, name)
     return kernel

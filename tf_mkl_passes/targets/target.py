@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ..base import versions
 from ..base.calibration_state import CalibrationState
-from ..base.config import Config
+from ..base.config import INTEGERS, Config
 from ..base.errors import Error, nearest, warn_once
 from ..graph import ops
 from ..graph.families import BATCH_NORM_GRADIENTS, QUANTIZED_CONTRACTIONS
@@ -76,8 +76,8 @@ class Target:
         if problem:
             warn_once(f"using the slower native target: {problem}")
         target = cls("native" if problem or name == "native" else "blocked", config)
-        if config.precision == "int8" and not target.has_library:
-            raise Error(f"int8 needs the blocked target{f': {problem}' if problem else ''}")
+        if config.precision in INTEGERS and not target.has_library:
+            raise Error(f"{config.precision} needs the blocked target{f': {problem}' if problem else ''}")
         if config.precision == "bfloat16" and not (target.narrows or target.reduces_precision):
             needed = "AVX-512's instructions" if target.has_library else "AVX-512"
             warn_once(f"computing in float32: this CPU lacks {needed} for bfloat16")
@@ -97,7 +97,7 @@ class Target:
     def narrows(self) -> bool:
         """Whether the op library's kernels run in a lower precision."""
         precision = self.config.precision
-        return precision == "int8" or (precision == "bfloat16" and self.has_bfloat16)
+        return precision in INTEGERS or (precision == "bfloat16" and self.has_bfloat16)
 
     @property
     def reduces_precision(self) -> bool:

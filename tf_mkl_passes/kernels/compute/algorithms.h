@@ -27,6 +27,9 @@ enum class Algorithm {
   kPixelAfterWinograd,  // never planned: one pixel that Winograd left imprecise
   kFloatAfterBytes,     // never planned: some images or rows did not fit in int8
   kTileLoop,
+  kBlockProduct,
+  kAttentionInPlace,
+  kCacheCopy,  // never planned: a tensor was shared, and could not be written in place
 };
 
 // The algorithms' names, in the order of the enum.
@@ -48,7 +51,7 @@ constexpr const char* kAlgorithmNames[] = {"depthwise",
                                            "narrow depthwise",
                                            "pixel after winograd",
                                            "float32 after int8",
-                                           "tile loop"};
+                                           "tile loop", "block product", "attention in place", "cache copy"};
 constexpr int kAlgorithmCount = std::size(kAlgorithmNames);
 
 // Each algorithm counts itself as it runs. No kernel reads the counts.

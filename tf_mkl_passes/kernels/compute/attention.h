@@ -1,6 +1,8 @@
 // softmax(Q K' * scale, masked) V for each head, without storing transposes or all the scores.
 #pragma once
 
+#include <cmath>
+
 #include "compute/context.h"
 #include "compute/plan.h"
 
@@ -39,10 +41,18 @@ struct Attention {
   Heads<const T> multiply;  // optional, and after the softmax
   T fill;
   bool multiply_selects = true;  // its zeros replace a weight, even a NaN, as tf.where does
+  T cap = 0;  // unless it is 0, a scaled score becomes cap * tanh(score / cap) before the masks
+  // No key's and no value's magnitude is above these, which are NaN if that is not known.
+  T largest_key = NAN, largest_value = NAN;
 };
 
 template <typename T>
 void Attend(const Context&, const AttentionPlan&, const AttentionShape&, const Attention<T>&,
             const Heads<T>& out);
+
+// The algorithm that Attend tries first. Returns false unless there are few queries, and their
+// results are finite.
+template <typename T>
+bool AttendInPlace(const Context&, const AttentionShape&, const Attention<T>&, const Heads<T>& out);
 
 }  // namespace mkl

@@ -30,6 +30,9 @@ struct DensePlan {
 };
 DensePlan PlanDense(const Machine&, ElementType, const ProductShape&, Preference);
 
+// For weights in blocks. A row of the input takes `row_bytes` once it is prepared.
+Grid PlanBlockProduct(const Machine&, const ProductShape&, int64_t row_bytes);
+
 // Output channels whose transformed weights are stored together: whole panels, on any machine.
 constexpr int64_t kWinogradChunk = 64;
 

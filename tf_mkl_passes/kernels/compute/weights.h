@@ -35,7 +35,8 @@ struct Form {
     kNarrow,
     kBalancingScales,
     kIsFinite,
-    kDequantized
+    kDequantized,
+    kBlocks
   };
   Kind kind;
   Dims details = {};

@@ -22,7 +22,8 @@ Isa EffectiveIsa() {
 }
 
 Extensions EffectiveExtensions() {
-  return {Has(dnnl::cpu_isa::avx512_core_vnni), Has(dnnl::cpu_isa::avx512_core_bf16),
+  const bool is_wide = EffectiveIsa() == Isa::kAvx512;
+  return {Has(is_wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni), Has(dnnl::cpu_isa::avx512_core_bf16),
           Has(dnnl::cpu_isa::avx512_core_amx)};
 }
 

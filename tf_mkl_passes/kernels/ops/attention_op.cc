@@ -45,6 +45,7 @@ class AttentionOp : public Kernel {
   explicit AttentionOp(const Attributes& attributes)
       : scale_(attributes.Float("scale")),
         fill_(attributes.Float("fill")),
+        cap_(attributes.Float("cap")),
         repeats_(attributes.Ints("repeats", 2, 1)),
         broadcasts_(attributes.Ints("broadcasts", 2, 0)) {
     for (const char* name : {"query_axes", "key_axes", "value_axes", "output_axes"}) {
@@ -79,7 +80,7 @@ class AttentionOp : public Kernel {
       const int i = input++;
       return views[i].Over<const float>(tensors[i].data());
     };
-    Attention<float> attention = {next(), next(), next(), scale_, {}, {}, fill_, selects_};
+    Attention<float> attention = {next(), next(), next(), scale_, {}, {}, fill_, selects_, cap_, tensors[kKey].bound(), tensors[kValue].bound()};
     bool has_one_row = views[kQuery].sizes[kRow] == 1, has_one_key = views[kKey].sizes[kRow] == 1;
     for (const auto kind : kinds_) {
       if (kind == Mask<float>::kCausal) {
@@ -163,7 +164,7 @@ class AttentionOp : public Kernel {
   }
 
   const Dims kInOrder = {0, 1, 2};
-  const float scale_, fill_;
+  const float scale_, fill_, cap_;
   const Dims repeats_;     // of each head of the keys, and of the values
   const Dims broadcasts_;  // for each product; an Einsum refuses to
   std::vector<Dims> orders_;
@@ -180,7 +181,7 @@ const OnLoad registration([] {
        {"num_args: int >= 0", "masks: list(string) = []", "scale: float = 1", "fill: float = 0",
         "query_axes: list(int) = [0, 1, 2]", "key_axes: list(int) = [0, 1, 2]",
         "value_axes: list(int) = [0, 1, 2]", "output_axes: list(int) = [0, 1, 2]",
-        "repeats: list(int) = [1, 1]", "broadcasts: list(int) = [1, 1]"}});
+        "repeats: list(int) = [1, 1]", "broadcasts: list(int) = [1, 1]", "cap: float = 0"}});
 });
 
 }  // namespace

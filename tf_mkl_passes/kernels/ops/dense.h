@@ -11,6 +11,20 @@ struct DenseLayerSpec {
   int input, weights, first_arg;
 };
 
+// The layers of an op whose inputs are `inputs` tensors, each layer's weights, and then `args`.
+// `layer_args` says how many of those and of `fused_ops` each layer takes.
+class DenseLayerSpecs {
+ public:
+  static OpDefinition Declare(OpDefinition definition);
+  DenseLayerSpecs(const Attributes& attributes, int inputs);
+
+  std::vector<DenseLayerSpec> layers;
+  int args = 0;  // of all the layers
+
+ private:
+  std::vector<std::shared_ptr<const AttributeSource>> sources_;
+};
+
 // Makes the float32 kernel. Small layers share one parallel loop.
 Kernel* MakeDense(const std::vector<DenseLayerSpec>& layers);
 

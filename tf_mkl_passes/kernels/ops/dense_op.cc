@@ -148,65 +148,22 @@ class DenseKernel : public Kernel {
   std::deque<Layer> layers_;
 };
 
-// The attributes of one layer of `_MklDense`, which has a list for each.
-class LayerAttributes final : public ListAttributes {
- public:
-  LayerAttributes(const Attributes& lists, size_t layer, size_t first_arg)
-      : lists_(lists), layer_(layer), first_arg_(first_arg) {}
-
-  Dims Ints(const std::string& name) const override {
-    return Part(lists_.Ints(name == "num_args" ? "layer_args" : name.c_str()), layer_, 1);
-  }
-
-  std::vector<float> Floats(const std::string& name) const override {
-    return Part(lists_.Floats(name.c_str()), layer_, 1);
-  }
-
-  std::vector<std::string> Strings(const std::string& name) const override {
-    const std::vector<std::string> all = lists_.Strings(name.c_str());
-    return name == "fused_ops" ? Part(all, first_arg_, Int("num_args")) : Part(all, layer_, 1);
-  }
-
- private:
-  template <typename List>
-  static List Part(const List& list, size_t first, size_t count) {
-    MKL_REQUIRE(first + count <= list.size(), "An attribute has too few items for the layers");
-    return {list.begin() + first, list.begin() + first + count};
-  }
-
-  const Attributes& lists_;
-  const size_t layer_, first_arg_;
-};
-
-// There is one input for all the layers, or one for each. `layer_args` says how many of `args` and
-// of `fused_ops` each layer takes.
+// There is one input for all the layers, or one for each.
 Kernel* MakeDenseOp(const Attributes& attributes) {
   const int count = attributes.Int("layers"), inputs = attributes.Int("N");
   const bool is_narrow = attributes.String("input_type") != "float32";
   MKL_REQUIRE(inputs == 1 || (inputs == count && !is_narrow), "N does not match the layers");
-  std::deque<LayerAttributes> sources;
-  std::vector<DenseLayerSpec> layers;
-  int args = 0;
-  for (int64_t own_args : attributes.Ints("layer_args", count, 0)) {
-    const int layer = layers.size();
-    layers.push_back({Attributes(sources.emplace_back(attributes, layer, args)), layer % inputs,
-                      inputs + layer, inputs + count + args});
-    MKL_REQUIRE((args += own_args) <= attributes.Int("num_args"), "num_args is too small");
-  }
-  MKL_REQUIRE(args == attributes.Int("num_args"), "num_args does not match the layers");
-  return is_narrow ? MakeNarrowDense(attributes, layers) : MakeDense(layers);
+  const DenseLayerSpecs specs(attributes, inputs);
+  MKL_REQUIRE(specs.args == attributes.Int("num_args"), "num_args does not match the layers");
+  return is_narrow ? MakeNarrowDense(attributes, specs.layers) : MakeDense(specs.layers);
 }
 
 const OnLoad registration([] {
-  Register<MakeDenseOp>(InputQuantizer::Declare(
+  Register<MakeDenseOp>(InputQuantizer::Declare(DenseLayerSpecs::Declare(
       {"_MklDense",
        {"inputs: N * Ta", "weights: layers * Tweights", "args: num_args * T"},
        {"products: layers * T"},
-       {"Ta: {float, int8} = DT_FLOAT", "Tweights: {float, int8} = DT_FLOAT", "N: int >= 1",
-        "layers: int >= 1", "num_args: int >= 0", "layer_args: list(int)",
-        "fused_ops: list(string)", "activation: list(string)", "alpha: list(float)",
-        "transpose_b: list(int)", "stable_weights: list(int)", "algorithm: list(string)",
-        "largest_shift: list(float)"}}));
+       {"Ta: {float, int8} = DT_FLOAT", "N: int >= 1"}})));
 });
 
 }  // namespace

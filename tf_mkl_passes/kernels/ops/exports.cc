@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "compute/block_weights.h"
 #include "compute/narrow_weights.h"
 #include "onednn/library.h"
 #include "onednn/loading.h"
@@ -151,6 +152,19 @@ const char* tf_mkl_round_weights(const float* weights, int64_t depth, int64_t co
   });
 }
 
+// Packs a row-major matrix in the first of these formats that can hold it.
+// Calls allocate(bytes) for each that it tries. Returns no text.
+const char* tf_mkl_pack_blocks(const float* weights, int64_t depth, int64_t columns,
+                               const char* const* formats, int count, void* (*allocate)(int64_t)) {
+  return Reply([&] {
+    const KernelScope scope(DefaultThreads());
+    const std::vector<std::string> names(formats, formats + count);
+    PackBlocks({ThisMachine(Threads()), PooledAllocator(), ProcessTally()},
+               {weights, depth, columns, columns, 1}, FormatsNamed(names), allocate);
+    return std::string();
+  });
+}
+
 // Chooses the input scales for a row-major matrix as a kernel would. Returns no text.
 const char* tf_mkl_balancing_scales(const float* weights, int64_t depth, int64_t columns,
                                     int64_t channels, float* scales) {
@@ -197,6 +211,7 @@ MKL_FOR_PYTHON(tf_mkl_machine);
 MKL_FOR_PYTHON(tf_mkl_runs);
 MKL_FOR_PYTHON(tf_mkl_times);
 MKL_FOR_PYTHON(tf_mkl_round_weights);
+MKL_FOR_PYTHON(tf_mkl_pack_blocks);
 MKL_FOR_PYTHON(tf_mkl_balancing_scales);
 MKL_FOR_PYTHON(tf_mkl_is_step);
 MKL_FOR_PYTHON(tf_mkl_plan);

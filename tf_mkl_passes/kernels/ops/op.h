@@ -24,6 +24,9 @@ class Call {
   virtual Tensor Input(int index) const = 0;
   // The input, for a kernel that only reads it during the call. It may be a Borrow().
   virtual Tensor Peek(int index) const { return Input(index); }
+  // The input, for a kernel that will not ask for it again. If no later step needs it either, the
+  // call gives up its own reference.
+  virtual Tensor Take(int index) const { return Input(index); }
   // Whether the input is that tensor, by address and size. Cheaper than reading it.
   virtual bool InputIs(int index, const Tensor& tensor) const = 0;
   virtual void SetOutput(int index, const Tensor& tensor) const = 0;

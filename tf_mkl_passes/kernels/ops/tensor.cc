@@ -39,6 +39,17 @@ Tensor Tensor::Of(TF_DataType type, const Dims& dims) {
   return tensor;
 }
 
+Tensor Tensor::Lasting(TF_DataType type, const Dims& dims) {
+  return Tensor(TF_AllocateTensor(type, dims.data(), dims.size(), Count(dims) * TF_DataTypeSize(type)));
+}
+
+bool Tensor::is_exclusive() const {
+  for (const std::shared_ptr<Body>* body = &body_; *body; body = &(*body)->base) {
+    if (body->use_count() != 1 || (*body)->handle) return false;
+  }
+  return true;
+}
+
 Tensor Tensor::Outline(const Dims& dims) {
   const Tensor outline = Floats({0});
   outline.body_->dims = dims;
@@ -58,6 +69,7 @@ Tensor Tensor::As(Dims dims) const {
   body.type = type();
   body.dims = std::move(dims);
   body.size = size();
+  body.bound = bound();
   body.buffer = body_->buffer;
   if (size() > 0) body.base = body_;
   return view;

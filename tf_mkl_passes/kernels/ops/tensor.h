@@ -1,6 +1,7 @@
 // Owning wrappers over the handles of TensorFlow's C API.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -35,6 +36,8 @@ class Tensor {
   // Uninitialised storage.
   static Tensor Of(TF_DataType type, const Dims& dims);
   static Tensor Floats(const Dims& dims) { return Of(TF_FLOAT, dims); }
+  // The same, outside the pool, for a tensor that is kept.
+  static Tensor Lasting(TF_DataType type, const Dims& dims);
   static Tensor Zeros(const Dims& dims);
   // A shape without any storage, for the steps that look at nothing else.
   static Tensor Outline(const Dims& dims);
@@ -56,6 +59,13 @@ class Tensor {
   // How many objects of this class, views included, share this one's reference to the buffer.
   long copies() const { return body_.use_count(); }
 
+  // Whether nothing else can see the buffer, so that the holder may write to it.
+  bool is_exclusive() const;
+
+  // No number's magnitude is above this. It is NaN unless the tensor's maker has set it.
+  float bound() const { return body_->bound; }
+  void set_bound(float bound) const { body_->bound = bound; }
+
   explicit operator bool() const { return body_ != nullptr; }
   // A tensor that the library made gets its handle only now, since most never leave their program.
   TF_Tensor* get() const;
@@ -75,6 +85,7 @@ class Tensor {
     TF_DataType type;
     Dims dims;
     int64_t size = 0;
+    float bound = NAN;
     Buffer buffer = {};
     Arena::Lease lease;
     TF_Tensor* handle = nullptr;  // once there is one, it owns the buffer

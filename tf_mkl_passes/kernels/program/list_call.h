@@ -5,7 +5,7 @@
 
 namespace mkl {
 
-class ListCall final : public Call {
+class ListCall : public Call {
  public:
   // If there is an `outer` call, its inputs have the same numbers, and it reaches the variables.
   ListCall(const Context& context, const std::vector<Tensor>& inputs, std::vector<Tensor>& outputs,

@@ -1,69 +1,33 @@
 // An op that computes what depends only on weights and sizes, and keeps the results.
 //
-// TensorFlow itself runs the ops, in a session that this kernel owns. So any op without state can
-// be among them, and its result is TensorFlow's to the last bit.
+// A result that only dense layers read may be kept as a BlockMatrix, in place of its floats. For
+// each result, `matrices` then has a depth and a count of columns, and whether the floats lie
+// transposed. A depth of 0 leaves the result as it is.
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <mutex>
 
+#include "compute/block_weights.h"
 #include "ops/ownership.h"
-#include "program/stored_steps.h"
-#include "tensorflow/c/c_api.h"
+#include "program/stock_graph.h"
 
 namespace mkl {
 namespace {
 
-using Tensors = std::vector<Tensor>;
-
-// Runs a graph whose inputs and results are nodes named "input_N" and "result_N".
-class Session {
- public:
-  Session(const std::string& graph_def, const std::string& config, int inputs, int results) {
-    const Status status;
-    const std::unique_ptr<TF_ImportGraphDefOptions, decltype(&TF_DeleteImportGraphDefOptions)>
-        import(TF_NewImportGraphDefOptions(), TF_DeleteImportGraphDefOptions);
-    const TF_Buffer buffer = {graph_def.data(), graph_def.size(), nullptr};
-    TF_GraphImportGraphDef(graph_.get(), &buffer, import.get(), status.get());
-    status.Check();
-    inputs_ = Named("input_", inputs), results_ = Named("result_", results);
-    const std::unique_ptr<TF_SessionOptions, decltype(&TF_DeleteSessionOptions)> options(
-        TF_NewSessionOptions(), TF_DeleteSessionOptions);
-    TF_SetConfig(options.get(), config.data(), config.size(), status.get());
-    status.Check();
-    session_ = TF_NewSession(graph_.get(), options.get(), status.get());
-    status.Check();
-  }
-  Session(const Session&) = delete;
-  ~Session() { TF_DeleteSession(session_, Status().get()); }
-
-  Tensors Run(const Tensors& inputs) const {
-    std::vector<TF_Tensor*> feeds, fetched(results_.size());
-    for (const Tensor& input : inputs) feeds.push_back(input.get());
-    const Status status;
-    TF_SessionRun(session_, nullptr, inputs_.data(), feeds.data(), feeds.size(), results_.data(),
-                  fetched.data(), fetched.size(), nullptr, 0, nullptr, status.get());
-    if (TF_GetCode(status.get()) == TF_RESOURCE_EXHAUSTED) throw std::bad_alloc();
-    status.Check();
-    return Tensors(fetched.begin(), fetched.end());
-  }
-
- private:
-  std::vector<TF_Output> Named(const std::string& prefix, int count) const {
-    std::vector<TF_Output> outputs;
-    for (int i = 0; i < count; ++i) {
-      const std::string name = prefix + std::to_string(i);
-      TF_Operation* const node = TF_GraphOperationByName(graph_.get(), name.c_str());
-      MKL_REQUIRE(node && TF_OperationNumOutputs(node) == 1, "The kept graph lacks " + name);
-      outputs.push_back({node, 0});
-    }
-    return outputs;
-  }
-
-  const std::unique_ptr<TF_Graph, decltype(&TF_DeleteGraph)> graph_{TF_NewGraph(), TF_DeleteGraph};
-  std::vector<TF_Output> inputs_, results_;
-  TF_Session* session_ = nullptr;
+struct Entry {
+  Tensors inputs, results;
+  int64_t exports, bytes = 0;
 };
+
+// Kernels that do the same to the same weights share their results. A prompt and the loop after it
+// have such twins, and so do two traces of one function. Never destroyed, as kernels may outlive it.
+struct Registry {
+  std::mutex mutex;
+  std::map<std::string, std::vector<std::weak_ptr<const Entry>>> by_recipe;
+};
+Registry& registry = *new Registry;
 
 // A small input, such as a size, is known by its value, and a large one by its address. While the
 // kernel holds a variable's buffer, an update moves the variable to a new one. That does not hold
@@ -71,9 +35,12 @@ class Session {
 class MemoOp : public Kernel {
  public:
   explicit MemoOp(const Attributes& a)
-      : graph_def_(a.String("graph")), config_(a.String("config")), types_(a.Types("Tout")) {
-    MKL_REQUIRE(Checksum(graph_def_) == a.Int("checksum"),
-                "This op's graph is damaged. Rewrite the model again from its original");
+      : graph_(a), types_(a.Types("Tout")), matrices_(3 * types_.size(), 0), recipe_(graph_.graph_def()) {
+    if (a.Ints("matrices").empty()) return;
+    matrices_ = a.Ints("matrices", matrices_.size(), 0);
+    formats_ = FormatsNamed(a.Strings("formats"));
+    recipe_ += Show(matrices_);
+    for (const std::string& name : a.Strings("formats")) recipe_ += name;
   }
 
   void Compute(const Call& call) const override {
@@ -81,7 +48,7 @@ class MemoOp : public Kernel {
     for (int i = 0; i < call.input_count(); ++i) inputs.push_back(call.Input(i));
     const int64_t exports = ExportCount();
     std::shared_ptr<const Entry> entry = Find(inputs, exports);
-    if (!entry) entry = Evaluate(std::move(inputs), exports);
+    if (!entry) entry = Renew(call.context(), std::move(inputs), exports);
     for (size_t i = 0; i < types_.size(); ++i) call.SetOutput(i, entry->results[i]);
   }
 
@@ -90,10 +57,6 @@ class MemoOp : public Kernel {
   }
 
  private:
-  struct Entry {
-    Tensors inputs, results;
-    int64_t exports, bytes = 0;
-  };
   // These limit the entries besides the newest.
   static constexpr int64_t kMostEntries = 64, kMostBytes = 16 << 20;
 
@@ -104,31 +67,66 @@ class MemoOp : public Kernel {
            (a.data() == b.data() || (IsSmall(a) && !std::memcmp(a.data(), b.data(), a.bytes())));
   }
 
+  static bool Fits(const Entry& entry, const Tensors& inputs, int64_t exports) {
+    return entry.exports == exports && std::equal(inputs.begin(), inputs.end(), entry.inputs.begin(), entry.inputs.end(), AreSame);
+  }
+
   std::shared_ptr<const Entry> Find(const Tensors& inputs, int64_t exports) const {
     const std::lock_guard<std::mutex> lock(mutex_);
     for (const auto& entry : entries_) {
-      const bool fits = std::equal(inputs.begin(), inputs.end(), entry->inputs.begin(), AreSame);
-      if (fits && entry->exports == exports) return entry;
+      if (Fits(*entry, inputs, exports)) return entry;
     }
     return nullptr;
   }
 
-  std::shared_ptr<const Entry> Evaluate(Tensors inputs, int64_t exports) const {
+  std::shared_ptr<const Entry> FindShared(const Tensors& inputs, int64_t exports) const {
+    const std::lock_guard<std::mutex> lock(registry.mutex);
+    for (auto at = registry.by_recipe.begin(); at != registry.by_recipe.end();) {
+      auto& entries = at->second;
+      entries.erase(std::remove_if(entries.begin(), entries.end(), [](const auto& each) { return each.expired(); }), entries.end());
+      at = entries.empty() ? registry.by_recipe.erase(at) : std::next(at);
+    }
+    for (const auto& each : registry.by_recipe[recipe_]) {
+      if (const auto entry = each.lock(); entry && Fits(*entry, inputs, exports)) return entry;
+    }
+    return nullptr;
+  }
+
+  Tensor Packed(const Context& context, const Tensor& floats, const int64_t* matrix) const {
+    const int64_t depth = matrix[0], columns = matrix[1], flips = matrix[2];
+    MKL_REQUIRE(floats.type() == TF_FLOAT && columns > 0 && floats.size() == Count({depth, columns}),
+                "The kept weights do not fit their layer");
+    Tensor bytes;
+    PackBlocks(context, {floats.data(), depth, columns, flips ? 1 : columns, flips ? depth : 1}, formats_,
+               [&](int64_t size) { return (bytes = Tensor::Lasting(TF_INT8, {size})).data<void>(); });
+    return bytes;
+  }
+
+  std::shared_ptr<const Entry> Evaluate(const Context& context, const Tensors& inputs, int64_t exports) const {
+    const auto entry = std::make_shared<Entry>(Entry{inputs, graph_.Run(inputs), exports});
+    for (size_t i = 0; i < types_.size(); ++i) {
+      Tensor& result = entry->results[i];
+      if (matrices_[3 * i]) result = Packed(context, result, &matrices_[3 * i]);
+      MKL_REQUIRE(result.type() == types_[i], "The kept graph does not fit its node");
+      entry->bytes += result.bytes();
+    }
+    return entry;
+  }
+
+  std::shared_ptr<const Entry> Renew(const Context& context, Tensors inputs, int64_t exports) const {
     const Arena::Scope unplanned(nullptr);  // the entry outlives this run of the program
     bool is_borrowed = false;               // asked first, since an owner may write and then let go
     for (Tensor& input : inputs) {
       if (IsSmall(input)) input = input.Copy();
       is_borrowed |= !IsSmall(input) && IsBorrowed(input);
     }
-    std::unique_lock<std::mutex> lock(mutex_);
-    if (!session_) session_.emplace(graph_def_, config_, inputs.size(), types_.size());
-    lock.unlock();
-    const auto entry = std::make_shared<Entry>(Entry{inputs, session_->Run(inputs), exports});
-    for (size_t i = 0; i < types_.size(); ++i) {
-      MKL_REQUIRE(entry->results[i].type() == types_[i], "The kept graph does not fit its node");
-      entry->bytes += entry->results[i].bytes();
+    std::shared_ptr<const Entry> entry = FindShared(inputs, exports);
+    if (!entry) {
+      entry = Evaluate(context, inputs, exports);
+      const std::lock_guard<std::mutex> lock(registry.mutex);
+      if (!is_borrowed) registry.by_recipe[recipe_].push_back(entry);
     }
-    lock.lock();
+    const std::lock_guard<std::mutex> lock(mutex_);
     // An entry for earlier weights would only keep those alive.
     auto has_same_weights = [](const Tensor& a, const Tensor& b) {
       return (IsSmall(a) && IsSmall(b)) || AreSame(a, b);
@@ -147,19 +145,19 @@ class MemoOp : public Kernel {
     return entry;
   }
 
-  const std::string graph_def_, config_;
+  const StockGraph graph_;
   const Dims types_;
+  Dims matrices_;
+  WeightFormats formats_;
+  std::string recipe_;  // all that the results depend on, besides the inputs
   mutable std::mutex mutex_;
-  mutable std::optional<Session> session_;
   mutable std::deque<std::shared_ptr<const Entry>> entries_;  // the newest first
 };
 
 const OnLoad registration([] {
-  Register<MemoOp>({"_MklMemo",
-                    {"inputs: Tin"},
-                    {"outputs: Tout"},
-                    {"Tin: list(type) >= 0", "Tout: list(type) >= 1", "graph: string",
-                     "checksum: int", "config: string"}});
+  OpDefinition definition = StockGraph::Holder("_MklMemo");
+  definition.attributes.insert(definition.attributes.end(), {"matrices: list(int) = []", "formats: list(string) = []"});
+  Register<MemoOp>(definition);
 });
 
 }  // namespace

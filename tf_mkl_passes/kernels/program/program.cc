@@ -1,6 +1,7 @@
 #include "program/program.h"
 
 #include <exception>
+#include <utility>
 
 namespace mkl {
 
@@ -27,6 +28,13 @@ class Program::StepCall final : public Call {
 
   Tensor Input(int index) const override { return frame_[Value(index)]; }
   Tensor Peek(int index) const override { return frame_[Value(index)].Borrow(); }
+
+  Tensor Take(int index) const override {
+    const int value = Value(index);
+    auto count = [=](const std::vector<int>& all) { return std::count(all.begin(), all.end(), value); };
+    const bool is_last = count(step_.last_uses) && count(step_.inputs) == 1 && frame_[value];
+    return is_last ? std::exchange(frame_.values[value], {}) : Input(index);
+  }
 
   bool InputIs(int index, const Tensor& tensor) const override {
     const Tensor& input = frame_[Value(index)];
@@ -67,7 +75,7 @@ std::vector<Tensor> Program::Run(const Call& call) const {
   Frame frame = {call, constants_, std::vector<Tensor>(types_.size())};
   uint64_t shapes = 1;
   for (size_t i = 0; i < input_count_; ++i) {
-    if (types_[i] != TF_RESOURCE) frame.values[i] = call.Input(i);
+    if (types_[i] != TF_RESOURCE) frame.values[i] = call.Take(i);
     for (int64_t size : frame.values[i].dims()) shapes = (shapes + size) * 0x9E3779B97F4A7C15;
   }
   const std::shared_ptr<Arena> arena = plans_.Start(shapes);

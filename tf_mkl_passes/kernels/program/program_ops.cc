@@ -1,4 +1,6 @@
 // The ops that hold programs: a straight one, and a loop.
+#include <utility>
+
 #include "program/list_call.h"
 #include "program/program.h"
 #include "program/stored_steps.h"
@@ -21,6 +23,21 @@ class ProgramOp : public Kernel {
   const Program program_;
 };
 
+// A run of a loop's body, whose results will replace the first `carried` of its inputs.
+class BodyCall final : public ListCall {
+ public:
+  BodyCall(const Call& loop, std::vector<Tensor>& state, std::vector<Tensor>& no_outputs)
+      : ListCall(loop.context(), state, no_outputs, &loop), state_(state), carried_(loop.output_count()) {}
+
+  Tensor Take(int index) const override {
+    return index < carried_ ? std::exchange(state_[index], {}) : Input(index);
+  }
+
+ private:
+  std::vector<Tensor>& state_;
+  const int carried_;
+};
+
 // Runs the body while the condition holds. Both programs take all of the op's inputs. The body's
 // results replace the first of those, and their last values are the op's outputs.
 class LoopOp : public Kernel {
@@ -38,11 +55,11 @@ class LoopOp : public Kernel {
   void Compute(const Call& call) const override {
     std::vector<Tensor> state(types_.size()), no_outputs;
     for (size_t i = 0; i < state.size(); ++i) {
-      if (types_[i] != TF_RESOURCE) state[i] = call.Input(i);
+      if (types_[i] != TF_RESOURCE) state[i] = call.Take(i);
     }
     const ListCall iteration(call.context(), state, no_outputs, &call);
     while (Holds(condition_.Run(iteration)[0])) {
-      std::vector<Tensor> next = body_.Run(iteration);
+      std::vector<Tensor> next = body_.Run(BodyCall(call, state, no_outputs));
       std::move(next.begin(), next.end(), state.begin());
     }
     for (int i = 0; i < call.output_count(); ++i) call.SetOutput(i, state[i]);

@@ -18,7 +18,7 @@ struct Caches {
   int64_t l1, l2;
 };
 
-// What a CPU with AVX-512 may have for products of narrow types.
+// What a CPU may have for products of narrow types. Only VNNI also comes without AVX-512.
 struct Extensions {
   bool vnni = false, bfloat16 = false, amx = false;
 };

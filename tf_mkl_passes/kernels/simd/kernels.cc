@@ -18,6 +18,7 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/vector.h"
 #include "simd/activations.h"
 #include "simd/sizes.h"
+#include "simd/epilogue.h"
 #include "simd/rows.h"
 #include "simd/arithmetic.h"
 #include "simd/norms.h"
@@ -26,6 +27,7 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/philox.h"
 #include "simd/product.h"
 #include "simd/correlate.h"
+#include "simd/single_queries.h"
 #include "simd/windows.h"
 #include "simd/toom_cook.h"
 #include "simd/winograd.h"
@@ -37,6 +39,6 @@ const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
     kTile,         Affine,        Unary,    Binary,          Within,      Multiply,     Correlate,
     AddColumnDots, Depthwise,     Pool,     MaxPoolGradient, BlendPixels, Exponentials, Overwrite,
     LayerNorm,     Moments,       SumBags,  Factorize,       FindZeros,   Copy,         ReduceRows,
-    Select,        RunArithmetic, DrawMask, kWinograd};
+    Select,        RunArithmetic, DrawMask, ScoreKeys, MixValues, Rotate, kWinograd};
 
 }  // namespace mkl

@@ -18,9 +18,12 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 #include "simd/vector.h"
 #include "simd/activations.h"
 #include "simd/sizes.h"
+#include "simd/epilogue.h"
 #include "simd/elements.h"
 #include "simd/requantize.h"
 #include "simd/narrow_product.h"
+#include "simd/block_packing.h"
+#include "simd/block_product.h"
 #include "simd/toom_cook.h"
 #include "simd/narrow_windows.h"
 
@@ -28,6 +31,6 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 
 template <>
 const NarrowKernels CompiledNarrow<Isa::MKL_ISA>::kKernels = {
-    Requantize, ExtentOf, Quantize, Multiply, Depthwise, Maximum, PairUp, WinogradInput};
+    Requantize, ExtentOf, Quantize, Multiply, Depthwise, Maximum, PairUp, WinogradInput, kBlockKernels.by_format};
 
 }  // namespace mkl

@@ -1,7 +1,7 @@
 // Single-threaded loops on tensors of bytes or bfloat16: one table for each instruction set.
 #pragma once
 
-#include "simd/kernels.h"
+#include "simd/weight_formats.h"
 
 namespace mkl {
 
@@ -154,6 +154,7 @@ struct NarrowKernels {
   // As Winograd::input, for that tiling.
   void (*winograd_input)(const uint16_t* const* pixels, int64_t channels, float* planes,
                          int64_t plane_stride);
+  const BlockKernels* blocks;  // in the order of WeightFormat
 };
 
 template <Isa isa>

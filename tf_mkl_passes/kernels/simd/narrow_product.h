@@ -1,6 +1,13 @@
 // The matrix product of bytes or bfloat16, with sums of 32 bits.
 #pragma once
 
+// Without AVX-512, these instructions have an encoding of their own, which has to be asked for.
+#ifdef __AVX512F__
+#define MKL_VNNI(name) name
+#else
+#define MKL_VNNI(name) "%{vex%} " name
+#endif
+
 // A group takes kPasses passes. In each, Add gets what Input and Weights make of the two sides.
 template <Dot D>
 struct Arithmetic {
@@ -24,7 +31,7 @@ struct Arithmetic {
   static MKL_INLINE void Add(WordVec& total, WordVec in, WordVec weights) {
     WordVec sum = total;
     if constexpr (D == Dot::kVnni) {
-      asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(in), "v"(weights));
+      asm volatile(MKL_VNNI("vpdpbusd") " %2, %1, %0" : "+v"(sum) : "v"(in), "v"(weights));
     } else if constexpr (D == Dot::kBfloat) {
       asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(in), "v"(weights));
     } else if constexpr (D == Dot::kWidened) {
@@ -166,18 +173,19 @@ void MultiplyBy(const NarrowProduct& p) {
 }
 
 void Multiply(const NarrowProduct& p) {
-  constexpr bool kHasExtensions = kWidth == 16;  // the plan asks for them only with AVX-512
+  // The plan asks for these only with vectors that are wide enough.
+  constexpr bool kHasVnni = kWidth >= 8, kHasBfloat = kWidth == 16;
   switch (p.dot) {
     case Dot::kPairs:
       return MultiplyBy<Dot::kPairs>(p);
     case Dot::kSingles:
       return MultiplyBy < Arithmetic<Dot::kPairs>::kHasPairs ? Dot::kSingles : Dot::kPairs > (p);
     case Dot::kVnni:
-      return MultiplyBy < kHasExtensions ? Dot::kVnni : Dot::kPairs > (p);
+      return MultiplyBy < kHasVnni ? Dot::kVnni : Dot::kPairs > (p);
     case Dot::kWidened:
       return MultiplyBy<Dot::kWidened>(p);
     case Dot::kBfloat:
-      return MultiplyBy < kHasExtensions ? Dot::kBfloat : Dot::kWidened > (p);
+      return MultiplyBy < kHasBfloat ? Dot::kBfloat : Dot::kWidened > (p);
   }
 }
 

@@ -23,6 +23,7 @@ _MOST_STEPS = 8
 
 def _can_join(node: Node, graph: Graph) -> bool:
     is_new = is_float_dense(node) and node.rule and node.attr("layers") == 1
+    is_new = is_new and not node.generates  # those are joined once their weights are in blocks
     return bool(is_new) and not (node.controls or node.control_readers or graph.is_pinned(node))
 
 

@@ -86,7 +86,7 @@ class Product:
 
 
 def layers_of(node: Node) -> list[Product]:
-    inputs, count = node.attr("N"), node.attr("layers")
+    inputs, count = node.attr("N", 1), node.attr("layers")
     args, names, layers = iter(node.inputs[inputs + count :]), iter(node.attr("fused_ops")), []
     for i, length in enumerate(node.attr("layer_args")):
         attrs = {name: node.attr(name)[i] for name in _LAYER_ATTRS}
@@ -100,25 +100,29 @@ def is_float_dense(node: Node) -> bool:
     return node.op == DENSE and node.attr("input_type") == "float32"
 
 
+def layer_lists(layers: Sequence[Product]) -> tuple[list[Value], dict[str, Any]]:
+    """The inputs of the layers' epilogues, and the attributes that have an item for each layer."""
+    attrs: dict[str, Any] = {
+        key: [x.attrs.get(key, unset) for x in layers] for key, unset in _LAYER_ATTRS.items()
+    }
+    attrs |= {"layers": len(layers), "layer_args": [len(layer.args) for layer in layers]}
+    attrs["fused_ops"] = [name for layer in layers for name in layer.attrs.get("fused_ops", ())]
+    attrs["Tweights"] = layers[0].weights.dtype.base_dtype  # type: ignore[union-attr]
+    return [value for layer in layers for value in layer.args], attrs
+
+
 def dense_kernel(b: Builder, layers: Sequence[Product], **quantization: Any) -> Node:
     """One kernel, with an output for each layer."""
     is_shared = all(layer.x is layers[0].x for layer in layers)
     inputs = [layer.x for layer in layers[: 1 if is_shared else None]]
-    args = [value for layer in layers for value in layer.args]
-    attrs: dict[str, Any] = {
-        key: [x.attrs.get(key, unset) for x in layers] for key, unset in _LAYER_ATTRS.items()
-    }
+    args, attrs = layer_lists(layers)
     return b.op(
         DENSE,
         [*inputs, *(layer.weights for layer in layers), *args],
         T=tf.float32,
         Ta=inputs[0].dtype.base_dtype,  # type: ignore[union-attr]
-        Tweights=layers[0].weights.dtype.base_dtype,  # type: ignore[union-attr]
         N=len(inputs),
-        layers=len(layers),
         num_args=len(args),
-        layer_args=[len(layer.args) for layer in layers],
-        fused_ops=[name for layer in layers for name in layer.attrs.get("fused_ops", ())],
         **(quantization | attrs),
     ).node
 

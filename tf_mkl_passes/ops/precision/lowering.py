@@ -17,6 +17,7 @@ from ...kernels import narrow
 from ...rewriting.builder import Builder
 from ...targets import blocked
 from ...targets.table import HEAVY_OPS, KERNELS, LAYOUT_OPS, PATTERN_OPS, kernel
+from ..decoding.weights import block_kernel
 from ..dense.lowering import DENSE, Product, dense_kernel, layers_of
 from ..elementwise.lowering import ACTIVATION
 
@@ -46,6 +47,7 @@ class Quantization:
     dynamic: bool = False  # each row or image then gets a range of its own, at run time
     is_from_model: bool = False  # the model came with these
     widens: bool = False  # an image that does not fit in them is computed in float32
+    in_blocks: bool = False  # the weights have a scale for each block, and so does the input
 
     @classmethod
     def written_by(cls, node: Node) -> Quantization | None:
@@ -166,6 +168,8 @@ def narrow_kernel(
     output: Quantization | None,
 ) -> Node:
     """The narrow form of a convolution, or of dense layers. Constant weights are quantized now."""
+    if q.in_blocks:
+        return block_kernel(b, node, q.type, packs_now=True)
     layers = products(node)
     is_constant, is_uncalibrated = all(map(_is_constant, layers)), q.dynamic and q.scales is None
     if is_uncalibrated and is_constant:

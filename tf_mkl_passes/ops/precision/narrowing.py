@@ -94,7 +94,7 @@ def _replace(run: Run, regions: Regions, old: Node, calibration: CalibrationStat
 
 
 def _origin(quantization: lowering.Quantization | None) -> str:
-    if not quantization or quantization.type != "int8":
+    if not quantization or quantization.type != "int8" or quantization.in_blocks:
         return ""
     return (
         "the model"

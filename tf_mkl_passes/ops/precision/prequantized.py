@@ -5,6 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from ...analysis import generation
 from ...base.config import AllowList
 from ...graph import sizes
 from ...graph.families import ADDS, FAKE_QUANTS, INTEGER_PRODUCT
@@ -150,6 +151,8 @@ def fake_quant(node: Node, x: Value) -> Result:
 def take_quantized_ops(run: Run) -> None:
     run.engine.sweep([keras_layer, integer_product], target=run.target)
     config = run.target.config
+    if config.precision == "int8":
+        generation.mark_causal(run.graph)
     if config.precision == "int8" and not config.exact_non_finite:
         nodes = {node for node in run.graph.nodes.values() if not node.in_training}
         for node in nodes:  # in int8 no result is exact, except for its zeros

@@ -14,6 +14,7 @@ from ...graph.ir import Exactness, Node, Value
 from ...rewriting.refusals import Decline
 from ...targets.table import NARROW_WRITERS
 from ..convolution.lowering import CONVOLUTION
+from ..decoding.weights import is_kept_exact
 from ..dense.lowering import is_float_dense
 from ..family import Run
 from ..pooling.lowering import MAX_POOL
@@ -43,7 +44,11 @@ class Regions:
         is_asked = run.target.narrows
         self._type = run.target.config.precision if is_asked else "bfloat16"
         nodes = [node for node in run.graph.ordered() if node.rule]
-        self.layers = [n for n in nodes if _is_layer(n) and (is_asked or self._came_narrow(n))]
+        self.layers = [
+            node
+            for node in nodes
+            if _is_layer(node) and (is_asked or (self._came_narrow(node) and not is_kept_exact(run, node)))
+        ]
         self.refused = {node: why for node in self.layers if (why := self._obstacle(node))}
         self._candidates = set(self.layers) - self.refused.keys()
         self.wanted: set[Value] = set()  # what reaches such a convolution through cheap kernels
@@ -90,6 +95,8 @@ class Regions:
             return Decline("training", "a gradient flows through it")
         if node.in_training and not repays_packing(node.inputs[0]):
             return _NO_GAIN
+        if node.op == CONVOLUTION and self._type == "int4":
+            return Decline("unsupported", "only dense layers have weights of 4 bits")
         if config.exact_non_finite:
             return Decline("non-finite", "a narrow type does not keep NaN and Inf in their places")
         if node.attr("channel_blocked"):
@@ -109,7 +116,7 @@ class Regions:
                 "variable-weights",
                 "its weights can change, so they would be quantized again on each call",
             )
-        if self._type == "int8" and lowering.depth(layers[0]) > lowering.DEEPEST_PRODUCT:
+        if self._type == "int8" and not node.generates and lowering.depth(layers[0]) > lowering.DEEPEST_PRODUCT:
             return Decline("unsupported", "its sums could overflow 32 bits")
         if self.key(node) in self._calibration.kept:
             return Decline("max-error", "it is among the layers that move the outputs most")
@@ -128,6 +135,8 @@ class Regions:
     def _taken_as(self, node: Node) -> Quantization | Decline:
         x, is_conv = node.inputs[0], node.op == CONVOLUTION
         held = self.outputs.get(x)
+        if not is_conv and (self._type == "int4" or (self._type == "int8" and node.generates)):
+            return Quantization(self._type, in_blocks=True)
         if held and (is_conv or held.is_from_model):
             return held
         channels = self.key(node).channels

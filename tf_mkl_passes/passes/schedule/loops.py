@@ -35,6 +35,10 @@ def _enclose_or_report(run: Run, loop: Loop) -> None:
         run.report.splits.append(run.refusal(loop.anchor, "program", reason))
 
 
+def _is_large_constant(node: Node) -> bool:
+    return node.op == "Const" and not (node.fed or programs.is_small_constant(node.output))
+
+
 def _enclose(run: Run, loop: Loop) -> None:
     if condition := loop.anchor.bodies.get("cond"):
         shapes.infer(condition)
@@ -46,18 +50,28 @@ def _enclose(run: Run, loop: Loop) -> None:
     carried = [v for v in loop.variables if loop.variable(v.next) is not v]
     kept = [variable for variable in loop.variables if variable not in carried]
     inside = _Inside(run.graph, loop)
-    parts = inside.part([loop.condition]), inside.part([variable.next for variable in carried])
+    body = loop.anchor.bodies.get("body")
+    checks = [*body.sink.controls] if body and body.is_rebuilt else []
+    parts = inside.part([loop.condition]), inside.part([each.next for each in carried], checks)
     require(
         all(v.first.dtype not in (None, tf.resource, tf.variant) for v in carried),
         "it carries a list or a variable",
     )
     used = [variable for variable in kept if not inside.read.isdisjoint(variable.seen)]
 
+    nodes = run.graph.nodes.values()
+    outer = {id(n.array): n.output for n in nodes if _is_large_constant(n) and not n.controls}
+
+    def constant(b: Builder, node: Node) -> Value:
+        """The prompt's pass may have the same weights."""
+        same = outer.get(id(node.array))
+        return same if same and same.node.device == loop.anchor.device else b.constant(node.array)
+
     def build(b: Builder) -> Replacement:
         inputs = [(variable.first, variable.seen) for variable in [*carried, *used]]
         for node in inside.hoisted:
             outside = [loop.outside(value) or value for value in node.inputs]
-            made = b.constant(node.array) if node.op == "Const" else b.like(node, outside, None)
+            made = constant(b, node) if node.op == "Const" else b.like(node, outside, None)
             for old, new in zip(node.outputs, made.node.outputs, strict=True):
                 new.shape = old.shape
                 inputs.append((new, [old]))
@@ -79,14 +93,16 @@ class _Inside:
         self.read: set[Value] = set()  # the loop's variables that a step reads
         self.hoisted: dict[Node, None] = {}
 
-    def part(self, results: Sequence[Value]) -> programs.LoopPart:
+    def part(self, results: Sequence[Value], checks: Sequence[Node] = ()) -> programs.LoopPart:
+        """Only a rebuilt loop has checks, and control edges that order its steps."""
         steps: dict[Node, None] = {}
-        stack = [(value, False) for value in reversed(results)]
+        is_ordered = any(each.is_rebuilt for each in self._loop.anchor.bodies.values())
+        stack: list[tuple[Value | Node, bool]] = [(x, False) for x in [*checks, *results][::-1]]
         while stack:
-            value, has_inputs = stack.pop()
-            node = value.node
-            if value in self._variables:
-                self.read.add(value)
+            item, has_inputs = stack.pop()
+            node = item.node if isinstance(item, Value) else item
+            if item in self._variables:
+                self.read.add(item)  # type: ignore[arg-type]
             elif has_inputs:
                 steps[node] = None
             elif self._is_weight(node):
@@ -94,10 +110,10 @@ class _Inside:
             elif node not in steps:
                 problem = why_not_a_step(self._graph, node)
                 require(not problem, f"at {node.name}, a {node.op}, {problem}")
-                stack += [(value, True), *((each, False) for each in reversed(node.inputs))]
+                earlier = [*node.inputs, *(node.controls if is_ordered else ())]
+                stack += [(node, True), *((each, False) for each in reversed(earlier))]
         return programs.LoopPart([*steps], results)
 
     def _is_weight(self, node: Node) -> bool:
-        if node.op == "Const":
-            return not programs.is_small_constant(node.output)
-        return node.op in _READS and all(map(self._loop.outside, node.inputs))
+        is_read = node.op in _READS and all(map(self._loop.outside, node.inputs))
+        return is_read or _is_large_constant(node)

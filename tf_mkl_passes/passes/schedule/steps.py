@@ -5,7 +5,7 @@ import math
 import tensorflow as tf
 
 from ...graph import effects
-from ...graph.families import RESHAPES
+from ...graph.families import RESHAPES, UPDATE_SLICE
 from ...graph.ir import Graph, Node
 from ...kernels import plans
 from ...targets import programs
@@ -15,7 +15,7 @@ from ...targets.table import LIBRARY_OPS
 # A step copies on one thread where TensorFlow may only make a view, so it takes small tensors. This
 # is the most elements that they may have, with each unknown size counted as 1.
 _MOST_ELEMENTS = 1 << 14
-_VIEWS = (*RESHAPES, "Identity", "Shape")
+_ANY_SIZE = (*RESHAPES, "Identity", "Shape", UPDATE_SLICE)
 
 
 def why_not_a_step(graph: Graph, node: Node) -> str | None:
@@ -39,7 +39,7 @@ def why_not_a_step(graph: Graph, node: Node) -> str | None:
         if shape is None
         else math.prod(n or 1 for n in shape) > _MOST_ELEMENTS
     )
-    return "its result may be large" if is_large and node.op not in _VIEWS else None
+    return "its result may be large" if is_large and node.op not in _ANY_SIZE else None
 
 
 def _follows_our_write(read: Node) -> bool:

@@ -1,0 +1,38 @@
+"""What a decoder needs besides attention: its layers, its prompt's pass and its choice of tokens."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from ..family import Example, Family, Stage, sweep
+from . import beams, causality, groups, parts, prompts, rules
+
+
+def _decode(x: Any, w: Any) -> Any:
+    table, weights, angles = w(12, 8), w(8, 16), tf.range(8.0)
+
+    def step(i: Any, ids: Any) -> Any:
+        y = tf.reshape(tf.gather(table, ids) @ weights, [3, 2, 8]) * 2
+        turn = tf.cast(i, tf.float32) * angles
+        y = y * tf.cos(turn) + tf.concat([-y[..., 4:], y[..., :4]], -1) * tf.sin(turn)
+        logits = tf.matmul(y[:, 0] + y[:, 1], table, transpose_b=True)
+        return i + 1, tf.argmax(tf.nn.softmax(logits), -1, tf.int32)
+
+    first = tf.argmax(x[:, 0, 0], -1, tf.int32)
+    return tf.cast(tf.while_loop(lambda i, ids: i < 3, step, (0, first))[1], tf.float32)
+
+
+FAMILY = Family(
+    "Decoders",
+    passes={
+        Stage.CANONICAL: [sweep(parts.part_of_fill, beams.gather_of_rows, rules.no_negative_zeros)],
+        Stage.HOIST: [sweep(rules.slice_before_layer)],
+        Stage.BLOCKS: [
+            sweep(rules.rotary, rules.interleaved_rotary, rules.most_likely),
+            causality.find_overwritten_rows,
+            prompts.skip_padding,
+        ],
+        Stage.GROUPS: [groups.join],
+    },
+    examples=[Example("_MklBlockDense _MklRotary _MklMostLikely _MklStockOps", _decode)],
+)
