@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(shell find tf_mkl_passes/kernels -name '*.h' -o -name '*.cc')
 PACKAGED := README.md $(shell find tf_mkl_passes configs -name '*.py' -o -name '*.toml' -o -name '*.html')
 ON_X86_LINUX := sys_platform == 'linux' and platform_machine == 'x86_64'
+KERAS_HUB := build/keras-hub
 TOOLS := build/tools/bin
 WHEEL_CXX ?= build/toolchain/bin/x86_64-conda-linux-gnu-g++
 THREADS ?= 1
@@ -21,7 +22,7 @@ $(VENV)/.build-tools: pyproject.toml
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.build-tools $(SOURCES)
-	$(BIN)/pip install -q --no-build-isolation -e ".[dev,serve]"
+	$(BIN)/pip install -q --no-build-isolation -e ".[dev,serve,hf]"
 	touch $@
 
 # Without its extra, the demo says so and takes random weights.
@@ -42,7 +43,11 @@ test-compute: build/compute/test
 bench-compute: build/compute/test
 	build/compute/test --bench $(THREADS)
 
-test: setup test-compute
+# keras-hub fails on Keras 3.16, so it lies apart with its own Keras. The `hf` extra brings the rest.
+$(KERAS_HUB): | $(VENV)/.build-tools
+	$(BIN)/pip install -q --no-deps --target $@ keras==3.15.1 keras-hub==0.32.0
+
+test: setup test-compute $(KERAS_HUB)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: setup
@@ -52,13 +57,15 @@ lint: setup
 	$(BIN)/python tests/check_layers.py
 	$(BIN)/lint-imports
 
-bench: setup
+bench: setup $(KERAS_HUB)
 	$(BIN)/pip install -q openvino onnxruntime tf2onnx ai-edge-litert transformers==4.49.0 tf-keras nncf scikit-image
-	$(BIN)/pip install -q torch==2.13.0 jax scikit-learn
+	$(BIN)/pip install -q torch==2.13.0 jax scikit-learn ctranslate2 gguf
 	$(BIN)/pip uninstall -qy openvino-telemetry
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/whole_runs.py
 	$(BIN)/python benchmarks/serving.py
+	$(BIN)/python benchmarks/encoder_decoders.py
+	PYTHONPATH=$(KERAS_HUB) $(BIN)/python benchmarks/generation.py
 
 sweep: setup
 	$(BIN)/pip install -q transformers==4.49.0 tf-keras
@@ -109,7 +116,7 @@ asan: setup build/compute/asan build/compute/tsan
 			recurrence.py attention.py convolution_forms.py norms_and_resizing.py narrow_layers.py \
 			lookups.py interactions.py updates.py direct_calls.py junk_shapes.py non_finite.py int8_ranges.py \
 			programs.py program_steps.py fusions.py random_fusions.py known_values.py \
-			dropout.py cross_entropy.py optimizers.py recurrent_gradients.py)
+			dropout.py cross_entropy.py optimizers.py recurrent_gradients.py decoders.py random_decoders.py)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info tf_mkl_passes/kernels/*.so tf_mkl_passes/kernels/lib

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from cli_helpers import cli, frozen_graph, keras_model, write_frozen, write_saved_model, write_v1
-from helpers import assert_same, data, python, run_graph
+from helpers import assert_same, data, python, run_graph, weights
 
 from tf_mkl_passes.models import model_files, needs, saving
 
@@ -228,3 +228,27 @@ def test_freezing_says_nothing_of_the_variable_that_holds_an_assets_path(precisi
     (tmp_path / "labels.txt").unlink()
     loaded = tf.saved_model.load(tmp_path / "fast")
     assert loaded.call(tf.eye(64)[2:5]).numpy().tolist() == [b"c", b"d", b"?"]
+
+
+@pytest.mark.blocked
+def test_a_custom_gradient_that_loses_its_tensors_does_not_keep_the_model_from_loading(tmp_path):
+    """The gradient of tf.nn.silu captures its input, which is inside the fused kernel."""
+    module, x = tf.Module(), tf.constant(data(3, 8))
+    module.w = tf.Variable(weights(8, 8))
+    module.fused = tf.function(lambda x: tf.nn.silu(x @ module.w) + 1, [tf.TensorSpec(x.shape)])
+    odd = tf.custom_gradient(lambda x: (x, lambda dy: dy * x))
+    module.alone = tf.function(lambda x: odd(tf.reverse(x, [0])), [tf.TensorSpec(x.shape)])
+    tf.saved_model.save(module, tmp_path / "stock", module.fused.get_concrete_function())
+    cli("rewrite", tmp_path / "stock", "-o", tmp_path / "fast", "--freeze")
+    stored = tf.saved_model.load(tmp_path / "fast")
+
+    def gradient(function):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.gradient(y, x)
+
+    assert_same(module.fused(x), stored.fused(x))
+    assert_same(gradient(module.alone), gradient(stored.alone))
+    with pytest.raises(LookupError):
+        gradient(stored.fused)

@@ -149,10 +149,9 @@ def _rebuild_loops(module: Module, target: Target, skipped: Container[str], repo
         is_whole = graph.name not in skipped and rebuilding.loops_in(graph)
         if is_whole and not pipeline.infer_shapes(graph):
             run = Run(graph, target)
-            run.engine.prune([*graph.nodes.values()])
-            if count := rebuilding.apply(module, run):
+            if rebuilding.apply(module, run):
                 module.changed.add(graph)
-                report.simplifications[rebuilding.RULE] += count
+            report.simplifications += run.report.simplifications + run.engine.fired
             reporting.record_failures(run)
             report.refusals += run.report.refusals
             report.declined_fusions += run.report.declined_fusions

@@ -51,6 +51,12 @@ inline Axis Along(int64_t in, int64_t window, int64_t pad, int64_t stride = 1,
   return {in, out, window, stride, dilation, pad, pad};
 }
 
+// Whether this CPU has VNNI for vectors of that instruction set.
+inline bool HasVnni(Isa isa) {
+  if (isa == Isa::kAvx512) return __builtin_cpu_supports("avx512vnni");
+  return isa == Isa::kAvx2 && __builtin_cpu_supports("avxvnni");
+}
+
 double Activate(Activation activation, double x);
 
 // Each of these runs on every machine, in float and in double.

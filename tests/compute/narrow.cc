@@ -217,10 +217,10 @@ void NarrowProducts(const Context& given) {
   Context context = given;
   WidenedProducts(context);
   Products(context);
-  if (context.machine.isa != Isa::kAvx512) return;
-  context.machine.extensions.vnni = __builtin_cpu_supports("avx512vnni");
-  context.machine.extensions.bfloat16 = __builtin_cpu_supports("avx512bf16");
-  Products(context);
+  Extensions& own = context.machine.extensions;
+  own.vnni = HasVnni(context.machine.isa);
+  own.bfloat16 = context.machine.isa == Isa::kAvx512 && __builtin_cpu_supports("avx512bf16");
+  if (own.vnni || own.bfloat16) Products(context);
 }
 
 void NarrowWindows(const Context& context) {

@@ -340,8 +340,12 @@ MKL_TEST(Gradients);
 
 template <typename T>
 void MaskedAttention(const Context& context) {
-  for (int masks = 0; masks < 16; ++masks) {
-    const int64_t keys = Pick(1, 90), heads = Pick(1, 3), rows = Pick(1, 70), shared = Pick(1, 2);
+  for (int masks = 0; masks < 32; ++masks) {
+    const bool decodes = masks & 16;  // a few queries, whose keys are read in place
+    const int64_t keys = Pick(1, decodes ? 200 : 90), rows = Pick(1, decodes ? 2 : 70);
+    const int64_t shared = Pick(1, 2), heads = Pick(1, 3) * (decodes ? shared : 1);
+    const int64_t shared_keys = decodes ? shared : 1;
+    const double cap = masks % 3 ? 0 : 2;
     const AttentionShape s = {1, heads, rows, keys, Pick(1, 40), Pick(1, 70), keys};
     const Numbers q = Random(heads * rows * s.depth), k = Random(heads * keys * s.depth);
     const Numbers v = Random(heads * keys * s.width), add = Random(rows * keys);
@@ -350,10 +354,12 @@ void MaskedAttention(const Context& context) {
     for (int64_t row = 0; row < heads * rows; ++row) {
       Numbers weights(keys);
       double total = 0;
-      for (int64_t j = 0, key = row / rows * keys; j < keys; ++j, ++key) {
-        double score = masks & 1 ? add[row % rows * keys + j] : 0;
+      for (int64_t j = 0, key = row / rows / shared_keys * keys; j < keys; ++j, ++key) {
+        double score = 0;
         for (int64_t d = 0; d < s.depth; ++d)
           score += q[row * s.depth + d] * k[key * s.depth + d] / 2;
+        if (cap) score = cap * std::tanh(score / cap);
+        if (masks & 1) score += add[row % rows * keys + j];
         total += weights[j] =
             std::exp((masks & 2 && !select[j]) || (masks & 8 && j > row % rows) ? -3 : score);
       }
@@ -367,12 +373,14 @@ void MaskedAttention(const Context& context) {
     const std::vector<T> typed[] = {As<T>(q),   As<T>(k),      As<T>(v),
                                     As<T>(add), As<T>(select), As<T>(multiply)};
     Attention<T> attention = {{typed[0].data(), 0, rows * s.depth, s.depth, 1},
-                              {typed[1].data(), 0, keys * s.depth, s.depth, 1},
+                              {typed[1].data(), 0, keys * s.depth, s.depth, 1, shared_keys},
                               {typed[2].data(), 0, keys * s.width, s.width, 1, shared},
                               0.5,
                               {},
                               {},
                               -3};
+    attention.cap = cap;
+    if (Pick(0, 1)) attention.largest_key = attention.largest_value = 1;
     if (masks & 1) attention.masks.push_back({Mask<T>::kAdd, {typed[3].data(), 0, 0, keys, 1}});
     if (masks & 2) attention.masks.push_back({Mask<T>::kSelect, {typed[4].data(), 0, 0, 0, 1}});
     if (masks & 4) attention.multiply = {typed[5].data(), 0, 0, 1, 0};

@@ -33,6 +33,7 @@ from ..tf_private import functions, tracing
 from ..tf_private.direct_calls import flat_inputs
 from . import captured, devices
 from .eager_body import EagerBody
+from .logs import log_compiled
 
 # Larger constants are captured instead: TensorFlow keeps several copies of a function's body.
 _LARGEST_EMBEDDED_BYTES = 16 << 10
@@ -174,6 +175,8 @@ class _Trace:
                 self.shown = module.to_graph_def(rename_functions=True)
 
         origin = Origin.XLA_TRACE if functions.is_compiled(self.concrete) else Origin.TRACE
+        if origin is Origin.XLA_TRACE:
+            log_compiled(graph.name)
         compile_module(
             module, self.target, origin, report, freeze=make_constants, before_programs=show
         )

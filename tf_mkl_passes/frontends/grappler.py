@@ -26,7 +26,9 @@ from ..targets.programs import READ_VARIABLES
 from ..targets.target import Target
 from ..tf_private import tracing
 from . import devices
-from .grappler_hook import Hook, Kind, unchanged_log
+from ..passes.inlining import KERAS_XLA_WRAPPERS
+from .grappler_hook import Hook, Kind
+from .logs import log_compiled, unchanged_log
 
 _log = logging.getLogger("tf_mkl_passes")
 _REASONS = {
@@ -56,7 +58,7 @@ def enable(target: str = "auto", config: ConfigSource = None, rules: Sequence[Ru
         raise Error(f"cannot hook into Grappler: {problem}")
     with _lock:
         _hook = _hook or Hook()
-        tracing.call_rewritten_functions_directly(_hook.count_rewrites)
+        tracing.watch_calls(_hook.count_rewrites, _note_compiled)
         optimizer = _Optimizer(chosen)
         _hook.look_for(optimizer.worthwhile)
         _hook.use(optimizer)
@@ -67,6 +69,11 @@ def disable() -> None:
     with _lock:
         if _hook:
             _hook.use(None)
+
+
+def _note_compiled(name: str) -> None:
+    if _hook and _hook.is_in_use and name not in KERAS_XLA_WRAPPERS:
+        log_compiled(name)
 
 
 class _Optimizer:

@@ -6,7 +6,6 @@ import atexit
 import contextlib
 import ctypes
 import enum
-import logging
 import os
 import queue
 import threading
@@ -17,8 +16,8 @@ from pathlib import Path
 from ..base.errors import Error, first_line, warn_once
 from ..kernels.loader import built_library
 from ..tf_private import modules
+from .logs import unchanged_log
 
-unchanged_log = logging.getLogger("tf_mkl_passes.unchanged")
 _LONGEST_WAIT_TO_FORK = 30.0
 
 
@@ -82,6 +81,10 @@ class Hook:
             self._start()
         self._optimizer = optimizer
         self._library.tf_mkl_switch(optimizer is not None, False)
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._optimizer is not None
 
     def count_rewrites(self) -> int:
         return self._rewrites

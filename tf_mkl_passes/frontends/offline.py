@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 from google.protobuf import empty_pb2, message, unknown_fields
 
+from ..base.config import INTEGERS
 from ..base.errors import Error
 from ..base.report import Report
 from ..calibration import samples, trials
@@ -20,7 +21,7 @@ from ..graph import ops
 from ..graph.ir import Node
 from ..graph.module import Module
 from ..graph.protos import all_nodes, shape_of, split_name, unread_nodes
-from ..models import hollowing, needs, saving, sessions
+from ..models import custom_gradients, hollowing, needs, saving, sessions
 from ..models.checkpoints import VARIABLES, saved_variables
 from ..models.model_files import PROTOBUF_LIMIT, Model
 from ..models.signatures import Signature, components
@@ -49,7 +50,7 @@ def rewrite_model(
     """Returns a rewritten copy of the model, and the report.
 
     With `single_nodes`, the kernels are not grouped into programs, so that each can be timed.
-    With `hollow`, frozen variables lose their values, as they always do in int8.
+    With `hollow`, frozen variables lose their values, as they always do in int8 and int4.
     """
     if model.kind == "GraphDef":
         if freeze and any(node.op in VARIABLES for node in model.proto.node):
@@ -78,6 +79,7 @@ def rewrite_model(
         if module.changed:
             new.graph_def.CopyFrom(graph_def)
             _declare_ops(new)
+            custom_gradients.drop_broken(old, new)
     if model.kind == "MetaGraphDef":
         needs.put_note_in_graph(rewritten)
     # Float32 values that nothing reads would be four fifths of an int8 model.

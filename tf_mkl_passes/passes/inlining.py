@@ -22,9 +22,8 @@ from ..tf_private import runtime
 from . import pipeline
 
 # Nothing but its name tells Keras's function from a user's. Each save and load adds a number.
-_KERAS_CONVOLUTION = re.compile(
-    r"__inference_(_conv_xla|_run_conv|_jit_compiled_convolution_op)(_\d+)+"
-)
+KERAS_XLA_WRAPPERS = ("_conv_xla", "_run_conv", "_jit_compiled_convolution_op")
+_KERAS_CONVOLUTION = re.compile(rf"__inference_({'|'.join(KERAS_XLA_WRAPPERS)})(_\d+)+")
 
 
 def _runs_all_of(definition: Any, target: Target) -> bool:

@@ -136,7 +136,7 @@ PHASES = [
             shape_arithmetic.apply,
             duplicates.merge,
             duplicates.merge_in_decoders,
-            tidy.separate_in_training,
+            tidy.separate_unary_runs,
             reporting.count_simplifications,
         ],
         _early_kernel,

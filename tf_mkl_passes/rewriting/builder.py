@@ -19,6 +19,7 @@ class Builder:
         self._device = last.device
         self._prefix = f"{last.name}/{scope}"
         self.made: list[Node] = []
+        self.further: list[Value] = []  # a match's later values, if the result's node lacks them
         self.reported: list[Node] = []  # those that the report shows in place of the old nodes
 
     def constant(self, array: Any, dtype: Any = None) -> Value:

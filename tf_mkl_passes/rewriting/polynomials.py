@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+from ..graph import sizes
 from ..graph.ir import Node, Value
 from .patterns import ANCHOR, Match, Pattern
 
@@ -129,6 +130,13 @@ def _divide(p: Poly, q: Poly) -> Poly:
     return p * (1 / q.number)
 
 
+def _sum(node: Node, *terms: Poly) -> Poly:
+    """An AddN refuses terms of different shapes."""
+    if not all(sizes.same(value, node.output) for value in node.inputs):
+        raise Unknown
+    return sum(terms[1:], terms[0])
+
+
 def _plain(function: Callable[..., Poly]) -> Callable[..., Poly]:
     return lambda node, *arguments: function(*arguments)
 
@@ -137,6 +145,7 @@ Expansions = Mapping[str, Callable[..., Poly]]
 ARITHMETIC: Expansions = {
     "Add": _plain(Poly.__add__),
     "AddV2": _plain(Poly.__add__),
+    "AddN": _sum,
     "Sub": _plain(Poly.__sub__),
     "Mul": _plain(Poly.__mul__),
     "RealDiv": _plain(_divide),

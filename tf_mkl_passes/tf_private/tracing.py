@@ -75,8 +75,11 @@ class TracingFunction(polymorphic_function.Function):
 
 
 @functools.cache
-def call_rewritten_functions_directly(count_rewrites: Callable[[], int]) -> None:
+def watch_calls(count_rewrites: Callable[[], int], on_compiled: Callable[[str], None]) -> None:
     """Gives direct calls to each plain tf.function whose graph Grappler has us rewrite.
+
+    Grappler never sees a function that XLA compiles, so `on_compiled` gets the name of such a one
+    whenever it is called eagerly.
 
     Grappler does not say which function a graph belongs to, but it runs during that function's
     call. A function that is picked by chance, on another thread, only gets faster too.
@@ -87,6 +90,8 @@ def call_rewritten_functions_directly(count_rewrites: Callable[[], int]) -> None
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if direct_calls := vars(self).get("_mkl_direct_calls"):
             return direct_calls.call(self, dispatch, args, kwargs)
+        if self._jit_compile and tf.executing_eagerly() and not isinstance(self, TracingFunction):
+            on_compiled(self._name)
         before = count_rewrites()
         result = dispatch(self, *args, **kwargs)
         if count_rewrites() != before and not (

@@ -16,7 +16,7 @@ from ..ops.precision.lowering import NATIVE_PRODUCTS
 from .difference import Difference, difference, is_float
 
 _PRODUCTS = (*PRODUCTS, *NATIVE_PRODUCTS)
-_DEFAULT_ERRORS = {"int8": 0.1, "bfloat16": 0.03}
+_DEFAULT_ERRORS = {"int4": 0.3, "int8": 0.1, "bfloat16": 0.03}
 
 
 def _types(model: Model) -> set[str]:
@@ -27,6 +27,8 @@ def _types(model: Model) -> set[str]:
             found |= {
                 attrs[key].s.decode() for key in ("input_type", "output_type") if key in attrs
             }
+            if "formats" in attrs:  # only the last of them can round
+                found |= {name.decode() for name in attrs["formats"].list.s[-1:]}
         elif node.op in _PRODUCTS and "T" in attrs and attrs["T"].type == tf.bfloat16:
             found.add("bfloat16")
     return found

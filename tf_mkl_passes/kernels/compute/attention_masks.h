@@ -55,7 +55,7 @@ class RowMasks {
       if (mask->kind == Mask<T>::kCausal) {
         keys.end = std::clamp(CausalEnd(*mask), keys.begin, keys.end);
       } else if (mask->kind == Mask<T>::kSelect) {
-        keys.end = EndOf(mask->values, keys, [](T value) { return value == 0; });
+        keys.end = EndOfNonZeros(mask->values, keys);
       } else {
         break;
       }
@@ -94,6 +94,15 @@ class RowMasks {
     const T* const values = ValuesOf(mask);
     while (keys.size() > 0 && hides(values[(keys.end - 1) * mask.column_stride])) --keys.end;
     return keys.end;
+  }
+
+  int64_t EndOfNonZeros(const Heads<const T>& mask, Range keys) const {
+    for (int64_t step = keys.size(); mask.column_stride && step >= 16; step /= 4) {
+      while (keys.size() >= step && kernels_.within(ValuesOf(mask) + keys.end - step, step, 0)) {
+        keys.end -= step;
+      }
+    }
+    return EndOf(mask, keys, [](T value) { return value == 0; });
   }
 
   void Combine(BinaryKind kind, const Heads<const T>& mask, Range keys, T* scores) const {

@@ -17,7 +17,7 @@ float LargestMagnitude(const Context& context, const Tensor& tensor) {
 // The tensor itself if nothing else refers to it, or else a copy.
 Tensor Writable(const Context& context, Tensor x) {
   if (x.is_exclusive()) return x;
-  context.tally.Add(Algorithm::kCacheCopy);
+  if (x.type() == TF_FLOAT) context.tally.Add(Algorithm::kCacheCopy);  // and not the tokens
   const Tensor copy = x.Copy();
   copy.set_bound(x.bound());
   return copy;

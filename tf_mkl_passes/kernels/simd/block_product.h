@@ -10,6 +10,7 @@ struct BlockArithmetic {
   static constexpr FormatTraits kFormat = kWeightFormats[int(F)];
   static constexpr int kBits = kFormat.bits, kInputBytes = kFormat.input_bytes;
   static constexpr int kPasses = 8 * kInputBytes / kBits;
+  static constexpr int kLinesAtOnce = kInputBytes < 4 ? 4 : kPasses > 1 ? 1 : 2;
   // Without VNNI, the products of bytes are summed in 16 bits, which a whole block just fits.
   static constexpr bool kHasShortSums = kInputBytes == 1 && !kVnni && kWidth > 4;
   // As many rows as leave registers for the weights and the input.
@@ -27,7 +28,9 @@ struct BlockArithmetic {
 
   static MKL_INLINE void Add(WordVec& total, WordVec in, WordVec weights) {
     WordVec sum = total, products;
-    if constexpr (kInputBytes == 4) {
+    if constexpr (kInputBytes == 4 && kWidth > 4) {
+      asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(in), "v"(weights));
+    } else if constexpr (kInputBytes == 4) {
       Arithmetic<Dot::kWidened>::Add(sum, in, weights);
     } else if constexpr (kVnni && kInputBytes == 1) {
       Arithmetic<Dot::kVnni>::Add(sum, weights, in);
@@ -65,58 +68,70 @@ struct BlockArithmetic {
   }
 };
 
-// `Rows` rows of the input times one panel. `totals` has kBlockColumns numbers a row.
-template <WeightFormat F, bool kVnni, int Rows>
+// `Rows` rows of the input times `Panels` panels. `totals` has the columns of one row after another.
+template <WeightFormat F, bool kVnni, int Rows, int Panels>
 void BlockTile(const uint8_t* in, const uint8_t* block, int64_t blocks, float* __restrict totals) {
   using A = BlockArithmetic<F, kVnni>;
   constexpr FormatTraits kFormat = A::kFormat;
   constexpr int64_t kInputBlock = kFormat.input_block_bytes(), kLine = 4 * kBlockColumns;
-  // A single row has too few sums to hide an instruction's latency, so its passes take turns.
-  constexpr int kChains = Rows == 1 && !A::kHasShortSums ? 2 : 1;
-  // Far enough for main memory to answer in time. A fetch past the end does no harm.
-  constexpr int64_t kAhead = 2048;
-  const int64_t stride = blocks * kInputBlock;
+  constexpr int kVectors = Panels * kPanelVectors;
+  const int64_t stride = blocks * kInputBlock, panel_bytes = blocks * kFormat.block_bytes();
+  // Far enough for main memory to answer in time. Short panels fetch their successors, and a fetch
+  // past the end does no harm.
+  const int64_t ahead = Panels == 1 ? 2048 : panel_bytes <= 32768 ? Panels * panel_bytes : 512;
   MKL_UNROLL
-  for (int i = 0; i < Rows * kPanelVectors; ++i) Store(totals + i * kWidth, Vec{});
+  for (int i = 0; i < Rows * kVectors; ++i) Store(totals + i * kWidth, Vec{});
   for (; blocks > 0; --blocks, in += kInputBlock, block += kFormat.block_bytes()) {
-    WordVec sums[kChains][Rows][kPanelVectors] = {};
-    _Pragma("GCC unroll 4") for (int line = 0; line < A::kBits; ++line) {
-      __builtin_prefetch(block + line * kLine + kAhead);
+    WordVec sums[Rows][kVectors];
+    MKL_UNROLL
+    for (int i = 0; i < Rows * kVectors; ++i) sums[i / kVectors][i % kVectors] = WordVec{};
+    auto add_line = [&](const uint8_t* words, const uint8_t* terms) MKL_LAMBDA {
       MKL_UNROLL
-      for (int pass = 0; pass < A::kPasses; ++pass) {
-        if (Rows > 2) asm volatile("" ::: "memory");  // load again, and spill nothing
-        WordVec weights[kPanelVectors];
+      for (int panel = 0; panel < Panels; ++panel, words += panel_bytes) {
+        __builtin_prefetch(words + ahead);
         MKL_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) {
-          weights[v] = A::Weights(LoadAll<WordVec>(block + line * kLine + v * kVectorBytes), pass);
-        }
-        const uint8_t* const terms = in + 4 * (line * A::kPasses + pass);
-        MKL_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const WordVec x = WordVec{} + LoadAll<uint32_t>(terms + r * stride);
+        for (int pass = 0; pass < A::kPasses; ++pass) {
+          if (Rows > 2) asm volatile("" ::: "memory");  // load again, and spill nothing
+          WordVec weights[kPanelVectors];
           MKL_UNROLL
-          for (int v = 0; v < kPanelVectors; ++v) A::Add(sums[pass % kChains][r][v], x, weights[v]);
+          for (int v = 0; v < kPanelVectors; ++v) {
+            weights[v] = A::Weights(LoadAll<WordVec>(words + v * kVectorBytes), pass);
+          }
+          MKL_UNROLL
+          for (int r = 0; r < Rows; ++r) {
+            const WordVec x = WordVec{} + LoadAll<uint32_t>(terms + 4 * pass + r * stride);
+            MKL_UNROLL
+            for (int v = 0; v < kPanelVectors; ++v) {
+              A::Add(sums[r][panel * kPanelVectors + v], x, weights[v]);
+            }
+          }
         }
       }
+    };
+    _Pragma("GCC unroll 1") for (int line = 0; line < A::kBits; line += A::kLinesAtOnce) {
+      MKL_UNROLL
+      for (int i = 0; i < A::kLinesAtOnce; ++i) {
+        add_line(block + (line + i) * kLine, in + 4 * A::kPasses * (line + i));
+      }
     }
-    const uint8_t* const scales = block + A::kBits * kLine;
-    if (kFormat.scale_bytes) __builtin_prefetch(scales + kAhead);
     MKL_UNROLL
-    for (int v = 0; v < kPanelVectors; ++v) {
+    for (int v = 0; v < kVectors; ++v) {
       constexpr Element kScale = kFormat.scale_bytes == 2 ? Element::kBfloat : Element::kFloat;
+      const uint8_t* const scales = block + v / kPanelVectors * panel_bytes + A::kBits * kLine;
+      const int column = v % kPanelVectors * kWidth;
+      if (kFormat.scale_bytes && column == 0) __builtin_prefetch(scales + ahead);
       Vec scale = Splat(1), zero = Splat(8);
-      if (kFormat.scale_bytes) scale = LoadAs<kScale>(scales + v * kWidth * kFormat.scale_bytes);
+      if (kFormat.scale_bytes) scale = LoadAs<kScale>(scales + column * kFormat.scale_bytes);
       if (kFormat.zero_bytes) {
-        zero = LoadAs<Element::kBfloat>(scales + kBlockColumns * kFormat.scale_bytes + v * kWidth * 2);
+        zero = LoadAs<Element::kBfloat>(scales + kBlockColumns * kFormat.scale_bytes + column * 2);
       }
       MKL_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const uint8_t* const trailer = in + r * stride + kBlockDepth * A::kInputBytes;
-        Vec sum = A::AsFloats(sums[0][r][v]);
-        if (kChains > 1) sum += A::AsFloats(sums[kChains - 1][r][v]);
+        Vec sum = A::AsFloats(sums[r][v]);
         if (A::kBits == 4) sum -= zero * LoadAll<float>(trailer + sizeof(float));
         if (kFormat.rounds()) sum *= LoadAll<float>(trailer);
-        float* const total = totals + r * kBlockColumns + v * kWidth;
+        float* const total = totals + (r * kVectors + v) * kWidth;
         Store(total, Load(total) + sum * scale);
       }
     }
@@ -126,12 +141,12 @@ void BlockTile(const uint8_t* in, const uint8_t* block, int64_t blocks, float* _
 template <WeightFormat F, bool kVnni>
 struct BlockTiles {
   static constexpr int kRows = BlockArithmetic<F, kVnni>::kRows;
-  decltype(&BlockTile<F, kVnni, 1>) by_rows[kRows] = {};
+  decltype(&BlockTile<F, kVnni, 1, 1>) by_rows[kRows] = {};
   constexpr BlockTiles() { Enter<kRows>(); }
 
   template <int Rows>
   constexpr void Enter() {
-    by_rows[Rows - 1] = BlockTile<F, kVnni, Rows>;
+    by_rows[Rows - 1] = BlockTile<F, kVnni, Rows, 1>;
     if constexpr (Rows > 1) Enter<Rows - 1>();
   }
 };
@@ -140,24 +155,29 @@ template <WeightFormat F, bool kVnni>
 void MultiplyBlocksBy(const BlockProduct& p) {
   constexpr FormatTraits kFormat = kWeightFormats[int(F)];
   static constexpr BlockTiles<F, kVnni> kTiles;
+  // A single row takes several panels. That hides the latency of the sums, and main memory is
+  // quicker when it is read in several places at once.
+  constexpr int kPanels = kTiles.kRows < 4 ? 2 : 4;
   const Finisher finisher(p.epilogue);
   const int64_t tiles = Parts(p.rows, kTiles.kRows), stride = p.blocks * kFormat.input_block_bytes();
   const int64_t height = p.rows / tiles, taller = p.rows % tiles;
-  const uint8_t* panel = p.panels;
-  for (int64_t first = 0; first < p.columns; first += kBlockColumns) {
+  for (int64_t first = 0, end = 0; first < p.columns; first = end) {
+    const uint8_t* const panel = p.panels + first / kBlockColumns * p.blocks * kFormat.block_bytes();
+    const bool is_wide = p.rows == 1 && first + kPanels * kBlockColumns <= p.columns;
+    end = Least(first + (is_wide ? kPanels : 1) * kBlockColumns, p.columns);
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       alignas(Vec) float totals[kTiles.kRows * kBlockColumns];
       const int64_t rows = height + (tile < taller);
-      kTiles.by_rows[rows - 1](p.in + row * stride, panel, p.blocks, totals);
+      const auto multiply = is_wide ? BlockTile<F, kVnni, 1, kPanels> : kTiles.by_rows[rows - 1];
+      multiply(p.in + row * stride, panel, p.blocks, totals);
       for (int64_t r = 0; r < rows; ++r, ++row) {
-        EachVector(first, Least(first + kBlockColumns, p.columns), [&](int64_t c, auto lanes) MKL_LAMBDA {
+        EachVector(first, end, [&](int64_t c, auto lanes) MKL_LAMBDA {
           Vec sum = Load(totals + r * kBlockColumns + (c - first));
           if (p.scale) sum *= Load(p.scale + c, lanes);
           finisher.Put(sum, p.out, row * p.out_stride + c, c, lanes);
         });
       }
     }
-    panel += p.blocks * kFormat.block_bytes();
   }
   finisher.Complete(p.out, p.out_stride, p.rows, p.columns);
 }

@@ -28,6 +28,7 @@ class Attention(Spec):
     masks: Sequence[tuple[str, Callable[[Builder], Value] | None]]
     scale: float
     fill: float  # what Select and Causal put in place of a score
+    cap: float = 0.0  # unless it is 0, a scaled score becomes cap * tanh(score / cap)
     axes: Sequence[Sequence[int]]  # of batch, head and row, in the three inputs and the result
     repeats: Sequence[int]  # of each head of the key, and of the value
     broadcasts: Sequence[bool]  # whether each product widens a batch or a head of size 1
@@ -45,6 +46,7 @@ def _attention(spec: Attention, config: Config) -> Build | Decline:
         attrs |= {"masks": [kind for kind, _ in spec.masks], "num_args": len(masks)}
         attrs |= {"repeats": spec.repeats} if max(spec.repeats) > 1 else {}
         attrs |= {"broadcasts": [*map(int, spec.broadcasts)]} if not all(spec.broadcasts) else {}
+        attrs |= {"cap": spec.cap} if spec.cap else {}
         inputs = [spec.x, spec.key, spec.value, *masks]
         return b.op(ATTENTION, inputs, scale=spec.scale, fill=spec.fill, **attrs)
 

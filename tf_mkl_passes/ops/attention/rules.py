@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ...graph import sizes
+import numpy as np
+
+from ...graph import sizes, symbols
 from ...graph.families import ADDS, BATCH_MATMULS
 from ...graph.ir import Node, Value
 from ...rewriting.engine import Result, rule
-from ...rewriting.patterns import ANY, Match, Pattern, X, leaf, op, optional, repeated, tensor
+from ...rewriting.patterns import ANY, Match, Op, Pattern, X, leaf, op, optional, repeated, tensor
 from ...rewriting.refusals import Decline, require
 from ...targets.target import Target
 from ..dense import groups
@@ -60,15 +62,16 @@ _ZERO, _V = tensor("", lambda value: _number(value) == 0), tensor("v")
 _NUMBER = tensor("", lambda value: _number(value) is not None)
 
 
-def _weights(scores: Pattern, is_mask: Callable[[Value], bool]) -> Pattern:
+def _weights(scores: Pattern, is_mask: Callable[[Value], bool], may_cap: bool = False) -> Pattern:
     mask, kept = tensor("", is_mask), tensor("kept", is_mask)
 
     def masked(s: Pattern) -> Pattern:
         chosen = op("SelectV2", mask, s, _NUMBER) | op("SelectV2", mask, _NUMBER, s)
         return op((*ADDS, "AddN", "Sub", "Mul"), s, mask) | chosen
 
-    scaled = repeated(scores, lambda s: s * _FACTOR | s / _DIVISOR).named("unmasked")
-    weights = op("Softmax", repeated(scaled, masked)).named("node")
+    scaled = repeated(scores, lambda s: s * _FACTOR | s / _DIVISOR)
+    capped = optional(scaled, lambda s: op("Tanh", s) * leaf("cap", _number)) if may_cap else scaled
+    weights = op("Softmax", repeated(capped.named("unmasked"), masked)).named("node")
     return optional(weights, lambda w: w * kept | op("SelectV2", kept, w, _ZERO))
 
 
@@ -184,7 +187,30 @@ def _is_for_all_heads(mask: Value) -> bool:
 
 _IN_GROUPS = op("Reshape", X, ANY).kept().named("split")
 _GROUP_SCORES = _einsum("btkgd,bskd->bkgts", _IN_GROUPS, tensor("k"))
-_GROUP_MIXED = _einsum("bkgts,bskd->btkgd", _weights(_GROUP_SCORES, _is_for_all_heads), _V)
+_GROUP_MIXED = _einsum("bkgts,bskd->btkgd", _weights(_GROUP_SCORES, _is_for_all_heads, True), _V)
+
+
+def _moved(x: Pattern, *order: int) -> Op:
+    return op("Transpose", x, tensor("", lambda v: np.array_equal(v.constant, order)))  # type: ignore[arg-type]
+
+
+def _merged(x: Pattern, name: str) -> Pattern:
+    """A reshape between [batch, group, head, row, n] and [batch, group, head and row, n]."""
+
+    def fits(found: Match) -> list[Match]:
+        node = found.bound[name]
+        short, long = sorted(([*map(symbols.usual, sizes.of(v))] for v in (node.inputs[0], node.output)), key=len)
+        return [found] * (len(long) == 5 and short == [*long[:2], long[2] * long[3], long[4]])
+
+    return op("Reshape", x, ANY).named(name).then(fits)
+
+
+# Keras writes those two einsums as batched products.
+_FLAT_QUERY = _merged(_moved(_IN_GROUPS, 0, 2, 3, 1, 4), "query")
+_FLAT_SCORES = op("BatchMatMulV2", _FLAT_QUERY, _moved(tensor("k"), 0, 2, 3, 1), adj_x=False, adj_y=False)
+_FLAT_WEIGHTS = _merged(_weights(_merged(_FLAT_SCORES, "scores"), _is_for_all_heads, True), "weights")
+_FLAT_MIXED = op("BatchMatMulV2", _FLAT_WEIGHTS, _moved(_V, 0, 2, 1, 3), adj_x=False, adj_y=False)
+_GROUP_MIXED |= _moved(_merged(_FLAT_MIXED, "mixed"), 0, 3, 1, 2, 4)
 
 
 @rule("attention", op("Reshape", _GROUP_MIXED, ANY).named("joined"))
@@ -206,18 +232,25 @@ def grouped_attention(
     fits = sizes.of(x) == (*heads, depth) and sizes.of(joined.output) == (*heads, v.channels)
     if not (fits and isinstance(each, int) and each > 0):
         return None
-    query = _source(_Operand(x, "bthd"), _SCALED)
+    split_again = [found.bound[name].output for name in ("scores", "mixed") if name in found.bound]
+    has_groups = all(sizes.of(value)[1:4] == (groups, each, rows) for value in split_again)
+    if not has_groups or any(sizes.of(value)[2:3] != (groups,) for value in (k, v) if split_again):
+        return None
+    query, cap = _source(_Operand(x, "bthd"), _SCALED), found.bound.get("cap")
+    if cap == 0:
+        return None
     spec = Attention(
         node=node,
         x=query.value,
         key=k,
         value=v,
         masks=masking[0],
-        scale=math.prod(found.bound.get("factors", ())) * query.scale,
+        scale=math.prod(found.bound.get("factors", ())) * query.scale * (cap or 1),
+        cap=cap or 0.0,
         fill=masking[1],
         axes=[[0, 2, 1]] * 4,
         repeats=[each, each],
-        broadcasts=[False, False],
+        broadcasts=[bool(split_again)] * 2,
     )
     build = target.lower(spec)
     if isinstance(build, Decline) or not joined.checks_sizes:

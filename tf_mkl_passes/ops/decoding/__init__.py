@@ -26,7 +26,7 @@ FAMILY = Family(
     "Decoders",
     passes={
         Stage.CANONICAL: [sweep(parts.part_of_fill, beams.gather_of_rows, rules.no_negative_zeros)],
-        Stage.HOIST: [sweep(rules.slice_before_layer)],
+        Stage.HOIST: [sweep(rules.slice_before_layer, rules.gate_last)],
         Stage.BLOCKS: [
             sweep(rules.rotary, rules.interleaved_rotary, rules.most_likely),
             causality.find_overwritten_rows,

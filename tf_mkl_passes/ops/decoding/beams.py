@@ -17,13 +17,14 @@ from ..forms import equal_to, number
 
 def _as_matrix(x: Pattern, name: str) -> Pattern:
     swapped = op("Transpose", x, constant(f"{name} order")).kept()
-    return op("Reshape", swapped, ANY).named(f"{name} matrix")
+    return op("Reshape", swapped, ANY).kept().named(f"{name} matrix")
 
 
-_IDS = op("BroadcastTo", tensor("ids"), ANY).named("spread")
-_WRAPPED = op("SelectV2", op("Less", _IDS, equal_to(0)), op(ADDS, _IDS, tensor("count")), _IDS)
-_BY_BEAM = op("Reshape", X, ANY).named("split")
-_TABLE = _as_matrix(optional(_BY_BEAM, lambda x: op("BroadcastTo", x, ANY)), "table")
+_IDS = op("BroadcastTo", tensor("ids"), ANY).kept().named("spread")
+_FROM_THE_END = op(ADDS, _IDS, tensor("count")).kept()
+_WRAPPED = op("SelectV2", op("Less", _IDS, equal_to(0)).kept(), _FROM_THE_END, _IDS).kept()
+_BY_BEAM = op("Reshape", X, ANY).kept().named("split")
+_TABLE = _as_matrix(optional(_BY_BEAM, lambda x: op("BroadcastTo", x, ANY).kept()), "table")
 _TAKEN = op("GatherV2", _TABLE, _as_matrix(_WRAPPED, "ids"), equal_to(1), batch_dims=1).named("node")
 _BACK = op("Transpose", op("Reshape", _TAKEN, ANY).named("unflattened"), constant("order"))
 

@@ -18,6 +18,7 @@ from ...rewriting.builder import Builder
 from ...rewriting.editor import Use
 from ...targets.gates import reason_to_stay_stock
 from ..attention.lowering import ATTENTION
+from ..dense.lowering import DENSE
 from ..elementwise.lowering import ACTIVATION
 from ..family import Run
 from ..norms.lowering import LAYER_NORM
@@ -79,6 +80,9 @@ def _needs_of(node: Node, need: _Need) -> list[_Need | None]:
     elif is_cut and node.op in BATCH_MATMULS and node.inputs[1].rank == 2:
         if is_inner and not node.attr("adj_x"):
             return [need]
+    elif is_cut and node.op == DENSE:  # of a model that came quantized
+        if is_inner and node.attr("N") == 1 and "Add" not in node.attr("fused_ops"):
+            return [need]
     elif is_cut and node.op == "Reshape" and not node.checks_sizes:
         has_rows = sizes.of(x)[: axis + 1] == sizes.of(result)[: axis + 1]
         if has_rows and all((result.shape or ())[axis + 1 :]):
@@ -107,7 +111,7 @@ class _Cutter:
             if any(own):
                 changed[node] = need
                 needs |= {(node, slot): each for slot, each in enumerate(own) if each}
-        if not any(node.op in BATCH_MATMULS for node in changed):
+        if not any(node.op in (*BATCH_MATMULS, DENSE) for node in changed):
             return
         for node in [node for node in order if node in changed]:
             for slot, value in enumerate(node.inputs):
@@ -116,7 +120,7 @@ class _Cutter:
                     self._run.engine.reroute([(node, slot)], self._sliced(value, need.axis))
             if changed[node].is_cut:
                 self._shorten(node, changed[node].axis)
-        self._run.engine.fired["skip-padding"] += 1
+        self._run.report.simplifications["skip-padding"] += 1
 
     def _shortened(self, value: Value, axis: int) -> list[symbols.Number]:
         return [self._size if i == axis else n for i, n in enumerate(sizes.of(value))]

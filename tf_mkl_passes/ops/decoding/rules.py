@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from ...graph import folding, sizes
+from ...graph import folding, shapes, sizes
 from ...graph.families import ADDS, BATCH_MATMULS
 from ...graph.ir import Node, Value
 from ...graph.walks import reach
@@ -11,6 +11,7 @@ from ...rewriting.engine import Result, rule
 from ...rewriting.patterns import ANY, Match, Pattern, X, op, optional, tensor, weight
 from ...targets.gates import reason_to_stay_stock
 from ...targets.target import Target
+from ..epilogue.activations import is_factor_of_activation
 from ..forms import axis_of, bound, columns_of, equal_to
 from .lowering import MOST_LIKELY, ROTARY
 
@@ -64,6 +65,15 @@ def interleaved_rotary(found: Match, node: Node) -> Result:
     return (lambda b: b.like(rotation, rotation.inputs, whole.shape, interleaves=True)) if is_private else None
 
 
+@rule("gate-last", tensor("factor") * (X * tensor("gate")))
+def gate_last(factor: Value, x: Value, gate: Value) -> Result:
+    """Grappler may move a gate into the middle of the activation that it multiplies."""
+    is_layer = x.before("BiasAdd", *ADDS).node.generates
+    if not (is_layer and sizes.same(x, gate) and is_factor_of_activation(factor, x)):
+        return None
+    return lambda b: b.op("Mul", [b.op("Mul", [x, factor], x.shape), gate], x.shape)
+
+
 _P = tensor("p", lambda value: value.node.op == "Softmax" and value.dtype == tf.float32)
 _SIGN_BIT = op("BitwiseAnd", op("Bitcast", _P, type=tf.int32), equal_to(-(1 << 31)))
 _IS_NEGATIVE_ZERO = op("LogicalAnd", op("Equal", _P, equal_to(0)), op("Less", _SIGN_BIT, equal_to(0)))
@@ -104,6 +114,8 @@ def slice_before_layer(node: Node, x: Value, w: Value, cut: Node, shift: Node | 
     result = cut.output
     keeps_columns = len(index) < (x.rank or 0) and ... not in index and None not in index
     is_plain = not shift or (bias.shape == (result.channels,) and shift.attr("data_format", "NHWC") == "NHWC")
+    if shapes.size(result) and shapes.size(result) == shapes.size(node.output):
+        return None
     if not (keeps_columns and is_plain and result.shape and len(result.shape) >= 2):
         return None
 

@@ -102,6 +102,14 @@ def pack_kept_weights(run: Run) -> None:
             run.engine.attempt("memo", memo, functools.partial(_pack, run, memo, kernels))
 
 
+def _give_packed(run: Run, node: Node, weights: Value) -> None:
+    layer = dataclasses.replace(layers_of(node)[0], weights=weights)
+    spec = BlockDense(layer.x, [layer], node.attr("formats"))
+    made = run.engine.replace(node.rule, [node], lambda b: one_for_one([node], spec.build(b)))
+    if made and node in run.layers:
+        run.layers[made] = run.layers.pop(node)
+
+
 def _pack(run: Run, memo: Node, kernels: dict[Value, Node]) -> None:
     layers = {value: layers_of(node)[0] for value, node in kernels.items()}
     formats = next(iter(kernels.values())).attr("formats")
@@ -115,11 +123,7 @@ def _pack(run: Run, memo: Node, kernels: dict[Value, Node]) -> None:
     for old, value in zip(memo.outputs, new.outputs, strict=True):
         if old in kernels:
             value.shape = (None,)
-            layer, node = dataclasses.replace(layers[old], weights=value), kernels[old]
-            spec = BlockDense(layer.x, [layer], formats)
-            made = run.engine.replace(node.rule, [node], lambda b: one_for_one([node], spec.build(b)))  # noqa: B023
-            if made and node in run.layers:
-                run.layers[made] = run.layers.pop(node)
+            _give_packed(run, kernels[old], value)
         else:
             value.shape, value.sizes = old.shape, old.sizes
             run.engine.reroute(old.uses, value)

@@ -21,7 +21,7 @@ def _keeps_rows(x: Value, reshape: Node) -> bool:
     return shape is not None and sizes.of(reshape.output)[:-1] == sizes.of(x)[:-1]
 
 
-_FLAT_PRODUCT = op("MatMul", op("Reshape", X, ANY).kept(), weight("w"), transpose_a=False)
+_FLAT_PRODUCT = op("MatMul", op("Reshape", X, ANY).kept(), tensor("w"), transpose_a=False)
 
 _ROW = tensor("bias", lambda v: v.node.is_weight and v.shape and v.shape[:-1] in ((), (1,)))
 _FLAT_LAYER = optional(_FLAT_PRODUCT.named("node"), lambda y: y + _ROW | op("BiasAdd", y, _ROW))
@@ -35,7 +35,7 @@ def unwrap_tensordot(node: Node, x: Value, w: Value, bias: Value | None, back: N
     fits = depth and columns and (x.channels, back.output.channels) == (depth, columns)
     if not (fits and (x.rank or 0) >= 3 and _keeps_rows(x, back)):
         return None
-    if bias and bias.channels != columns:
+    if (bias and bias.channels != columns) or not (w.node.is_weight or node.generates):
         return None
 
     def build(b: Builder) -> Value:

@@ -108,6 +108,12 @@ def activations_of(x: Value) -> Iterator[tuple[list[Node], Activation]]:
             yield nodes, activation
 
 
+def is_factor_of_activation(factor: Value, x: Value) -> bool:
+    """Whether it is a function of `x` that becomes an activation when multiplied by `x`."""
+    found = expand(x, _EXPANSIONS, _coefficient)
+    return any(nodes[-1].output is factor and (f * X).key in _BY_EXPANSION for nodes, f in found)
+
+
 def through(ops: Collection[str], starts: Callable[[Node], Iterable[Value]]) -> Formula:
     """The pattern for a formula that may be an activation, and has one of these ops in it."""
     return Formula(ops, starts, _EXPANSIONS, _coefficient)

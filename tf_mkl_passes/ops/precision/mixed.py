@@ -11,7 +11,7 @@ from ...graph import families
 from ...graph.ir import Node, Value
 from ...rewriting.builder import Builder
 from ...rewriting.engine import Result, rule
-from ...rewriting.patterns import X, op
+from ...rewriting.patterns import ANY, X, op
 from ...targets import blocked
 from ...targets.gates import reason_to_stay_stock
 from ...targets.table import KERNELS
@@ -37,6 +37,7 @@ _TRAINING_OPS = {
     *_OPS,
     *families.BACKWARD_OPS,
     *families.INPUT_GRADIENTS,
+    families.UPDATE_SLICE,
     *steps.OPS - {"Cast", *steps.KERNEL_STEPS},
 }
 
@@ -47,16 +48,17 @@ def _before_rounding(value: Value) -> Value | None:
 
 
 @rule(_WIDEN, op(sorted(_TRAINING_OPS), ..., T=tf.bfloat16).named("node"))
-def _widen(run: Run, node: Node) -> Result:
+def _widen(run: Run, is_decoder: bool, node: Node) -> Result:
     halves = [value for value in node.inputs if value.dtype == tf.bfloat16]
     if [value.dtype for value in node.outputs] != [tf.bfloat16] or reason_to_stay_stock(node):
         return None
-    if not (node.op in _OPS or node.in_training):
+    if not (node.op in _OPS or node.in_training or is_decoder):
         return None
-    if node.op in _LAYERS:  # weights that are stored in bfloat16 would be widened on each call
+    if node.op in _LAYERS:  # only a dense layer can read weights that are stored in bfloat16
         weights = [v for v in halves if blocked.has_stable_buffer(v) and not v.is_constant]
         is_mixed = any(_before_rounding(v) or v.is_constant for v in halves)
-        gains = is_mixed and not weights and run.gates.allows(node)
+        is_dense = node.op not in families.CONVOLUTIONS and not node.in_training
+        gains = (is_dense if weights else is_mixed) and run.gates.allows(node)
     else:
         gains = any(map(_before_rounding, halves))
     if not gains:
@@ -80,6 +82,18 @@ def _there_and_back(x: Value) -> Result:
     return lambda b: x
 
 
+@rule(_WIDEN, op("Split", ANY, _ROUNDED).with_all_outputs())
+def _widen_part(is_decoder: bool, node: Node, x: Value) -> Result:
+    def build(b: Builder) -> Value:
+        parts = b.like(node, [node.inputs[0], x], None, T=tf.float32).node.outputs
+        for old, part in zip(node.outputs, parts, strict=True):
+            part.shape, part.sizes = old.shape, old.sizes
+        first, *b.further = (b.cast(part, tf.bfloat16) for part in parts)
+        return first
+
+    return build if is_decoder else None
+
+
 @rule(_WIDEN, op("Shape", _ROUNDED).named("node"))
 def _shape_before_rounding(node: Node, x: Value) -> Result:
     return lambda b: b.like(node, [x], node.output.shape, T=tf.float32)
@@ -91,4 +105,6 @@ def widen(run: Run) -> None:
         any(node.attr("T") == tf.bfloat16 for node in layers)
         and not run.target.config.exact_non_finite
     ):
-        run.engine.sweep([_widen, _there_and_back, _shape_before_rounding], run=run)
+        is_decoder = any(node.generates for node in run.graph.nodes.values())
+        rules = [_widen, _widen_part, _there_and_back, _shape_before_rounding]
+        run.engine.sweep(rules, run=run, is_decoder=is_decoder)

@@ -1,7 +1,7 @@
 """Copies a loop into a draft, whether it is a While node or has been lowered to Switch and Merge.
 
-The draft has no effects, and so needs no control edges. A variable that the loop assigns, such as a
-sampler's seed, is carried instead. Assertions and conditionals become opaque ops.
+The draft writes no variable, and so needs control edges only inside conditionals. A variable that
+the loop assigns, such as a sampler's seed, is carried instead.
 """
 
 import functools
@@ -26,6 +26,7 @@ from ...rewriting.refusals import require
 from ...targets import blocked
 from ...targets.gates import is_compiled, on_cpu
 from .draft import Draft, Slot
+from .opaque_ops import is_plain, lowered_conditionals
 
 _READ, _ASSIGN, _GATHER = "ReadVariableOp", "AssignVariableOp", "ResourceGather"
 _PASS_ON = ("Identity", "IdentityN")
@@ -33,22 +34,11 @@ _PASS_ON = ("Identity", "IdentityN")
 _SMALL_TABLE = 1 << 22
 
 
-def _is_plain(node: Node) -> bool:
-    """Whether a session of our own can run it. A user's op may have state without saying so."""
-    known = ops.definition(node.op)
-    is_stock = hasattr(tf.raw_ops, node.op) or node.op.startswith(("Xla", "_"))
-    types = {value.dtype for value in (*node.inputs, *node.outputs)}
-    is_pure = known and (not known.is_stateful or node.op in ("Assert", *BRANCHES))
-    has_call = node.op not in BRANCHES and any(ops.called_functions(node.attrs))
-    is_opaque = has_call or node.op == "PyFuncStateless" or types & {None, tf.resource, tf.variant}
-    return bool(is_pure and is_stock and not is_opaque)
-
-
 class Reader:
     """Raises `Refused` unless the whole loop can be one program."""
 
-    def __init__(self, module: Module, graph: Graph, loop: Loop, draft: Draft) -> None:
-        self._module, self._graph, self._loop, self._draft = module, graph, loop, draft
+    def __init__(self, graph: Graph, loop: Loop, draft: Draft) -> None:
+        self._graph, self._loop, self._draft = graph, loop, draft
         self._values: dict[Value, Value] = {}
         self._copies: dict[Node, Node] = {}
         self._seen = {value: each for each in loop.variables for value in each.seen}
@@ -61,8 +51,7 @@ class Reader:
 
         structure = {value.node for value in self._seen}
         inside = [node for node in loop.body if node not in structure]
-        self._branches = self._conditionals([node for node in inside if node.op == "Switch"])
-        self._in_branch = {node for nodes in self._branches for node in nodes}
+        self._in_branch = {node for nodes in lowered_conditionals(inside) for node in nodes}
         effects = [node for node in inside if node.is_root and node.op != "NoOp"]
 
         def producers(node: Node) -> list[Node]:
@@ -72,19 +61,6 @@ class Reader:
         require(tested.keys().isdisjoint(effects), "its condition has side effects")
         ends = [loop.condition.node, *(each.next.node for each in loop.variables), *effects]
         self._needed = reach([*ends, *self._in_branch], producers).keys() - structure
-
-    @staticmethod
-    def _conditionals(switches: Sequence[Node]) -> list[list[Node]]:
-        """The nodes of each lowered conditional, from its Switch nodes to its Merge nodes."""
-        by_condition = defaultdict[Value, list[Node]](list)
-        for node in switches:
-            by_condition[node.inputs[1]].append(node)
-        found = []
-        for own in by_condition.values():
-            found.append([*reach(own, lambda node: () if node.op == "Merge" else node.readers())])
-            is_flat = all(n in own or n.op not in ("Switch", "NextIteration") for n in found[-1])
-            require(is_flat, "it has a conditional inside a conditional")
-        return found
 
     def read(self) -> None:
         loop, draft = self._loop, self._draft
@@ -103,8 +79,8 @@ class Reader:
         draft.set_next(None, self._value(loop.condition))
         for variable, slot in slots.items():
             draft.set_next(slot, self._value(variable.next))
-        draft.infer_shapes()
-        self._enclose()
+        for node in [*draft.graph.sink.controls]:
+            draft.engine.stop_waiting(draft.graph.sink, node)
 
     def _handle(self, value: Value) -> Value:
         handle = self._loop.outside(value)
@@ -141,7 +117,7 @@ class Reader:
 
         def stays_as_it_is(node: Node) -> bool:
             is_read = node.op == _READ and not node.controls
-            return blocked.should_cache_packed_weights(node.output) if is_read else _is_plain(node)
+            return blocked.should_cache_packed_weights(node.output) if is_read else is_plain(node)
 
         node = source.node
         if node.is_weight and all(map(stays_as_it_is, reach([node], producers))):
@@ -177,7 +153,7 @@ class Reader:
         elif node.op == _GATHER and (table := self._small_table(node, inputs[0])):
             self._values[node.output] = draft.engine.builder(node).gather(table, inputs[1])
         else:
-            require(node.op in (_READ, _GATHER) or _is_plain(node), f"it has a {node.op}")
+            require(node.op in (_READ, _GATHER) or is_plain(node), f"it has a {node.op}")
             copy = self._add(node, inputs)
             earlier = [self._copies[each] for each in node.controls if each in self._in_branch]
             draft.engine.wait_for(copy, *(() if is_free else earlier))
@@ -191,38 +167,3 @@ class Reader:
             return None
         b = self._draft.engine.builder(gather)
         return b.raw(_READ, [handle], ops.encode(_READ, dtype=dtype), shape)
-
-    def _library(self, nodes: Sequence[Node]) -> list[Graph]:
-        """The functions that these nodes call."""
-        names = self._module.reachable(n for node in nodes for n in self._module.callees(node))
-        functions = [self._module.functions[name] for name in names]
-        inner = [n for each in functions for n in each.nodes.values() if not n.fed]
-        is_known = all(node.bodies for node in nodes if node.op in BRANCHES)
-        is_light = all(_is_plain(node) and node.op not in PRODUCTS for node in [*nodes, *inner])
-        require(is_known and is_light, "it has a conditional with a product or a side effect")
-        return functions
-
-    def _enclose(self) -> None:
-        draft, order = self._draft, {n: i for i, n in enumerate(self._draft.graph.ordered())}
-        for node in [*draft.graph.sink.controls]:
-            draft.engine.stop_waiting(draft.graph.sink, node)
-        alone = [n for n in self._copies if n.op in ("Assert", *BRANCHES)]
-        for group in [*self._branches, *([n] for n in alone if n not in self._in_branch)]:
-            nodes = sorted(map(self._copies.__getitem__, group), key=order.__getitem__)
-            functions = self._library(nodes)
-            inner = [*nodes, *(node for each in functions for node in each.nodes.values())]
-            checks = any(node.op == "Assert" for node in inner)
-            library = [self._module.definitions[each.name] for each in functions]
-            build = functools.partial(self._opaque, nodes, library, checks)
-            made = draft.engine.replace("loop", nodes, build, takes_name=False, keeps_effects=True)
-            require(made is not None, "one of its conditionals cannot be set apart")
-        draft.engine.prune([*draft.graph.nodes.values()])
-
-    def _opaque(self, nodes: Sequence[Node], library: Sequence[object], checks: bool, b: Builder) -> Replacement:
-        node, _ = replacement = stock_ops(b, nodes, library)
-        # Nothing can see what the ops inside do with a rounding error.
-        needs = [(VALUES | ZEROS).value] * len(node.inputs)
-        node.attrs[INPUT_NEEDS] = ops.AttrValue(list=ops.AttrValue.ListValue(i=needs))
-        if checks:
-            self._draft.engine.wait_for(self._draft.graph.sink, node)
-        return replacement

@@ -22,8 +22,9 @@ from ...rewriting.engine import Replacement
 from ...rewriting.loop_forms import Loop
 from ...rewriting.refusals import Refused, require
 from ...targets.gates import is_compiled, on_cpu
-from ..simplify import custom_gradients, tidy
-from . import caches
+from .. import conditionals
+from ..simplify import custom_gradients, shape_arithmetic, tidy
+from . import caches, opaque_ops
 from .draft import Draft
 from .reading import Reader
 
@@ -43,9 +44,15 @@ def loops_in(graph: Graph) -> list[Node]:
     return [loop.anchor for loop in loop_forms.loops_of(graph) if _is_wanted(loop)]
 
 
+def _simplify(run: Run) -> None:
+    for each in (custom_gradients.mark, tidy.simplify, shape_arithmetic.apply, tidy.fold_sizes):
+        each(run)
+
+
 def apply(module: Module, run: Run) -> int:
     """Returns how many loops it has rebuilt. The graph's shapes must be known."""
     count = 0
+    _simplify(run)
     for anchor in loops_in(run.graph):
         folding.mark_weights(run.graph)
         if loop := loop_forms.loop_at(anchor):
@@ -69,12 +76,15 @@ def _rebuild(module: Module, run: Run, loop: Loop, draft: Draft) -> None:
     anchor = loop.anchor
     require(on_cpu(anchor) and not is_compiled(anchor.attrs), "it does not run on this CPU")
     require(loop.condition.dtype == tf.bool, "its condition is no truth value")
-    reader = Reader(module, run.graph, loop, draft)
+    reader = Reader(run.graph, loop, draft)
     reader.read()
+    draft.infer_shapes()
+    while conditionals.fold(draft.graph):
+        draft.infer_shapes()
     require(draft.graph.sink.inputs[0].shape == (), "its condition may be no scalar")
-    inside = Run(draft.graph, run.target)
-    for each in (custom_gradients.mark, tidy.simplify):
-        each(inside)
+    _simplify(Run(draft.graph, run.target))
+    opaque_ops.set_apart(draft, module)
+    _simplify(inside := Run(draft.graph, run.target))
     inside.engine.sweep([gather_of_rows])
     caches.separate(draft)
     if not run.target.config.exact_non_finite:

@@ -151,10 +151,12 @@ def fold_sizes(run: Run) -> None:
     folding.mark_weights(run.graph)
 
 
-def separate_in_training(run: Run) -> None:
+def separate_unary_runs(run: Run) -> None:
+    """Outside training, only a norm's root is worth finding in one."""
     if run.target.has_library:
-        in_training = {node for node in run.graph.nodes.values() if node.in_training}
-        run.engine.sweep([separate_unary_ops], only=in_training)
+        nodes = run.graph.nodes.values()
+        wanted = {node for node in nodes if node.in_training or "Sqrt" in node.attr("op_names", ())}
+        run.engine.sweep([separate_unary_ops], only=wanted)
 
 
 def join_transposes(run: Run) -> None:

@@ -1,0 +1,232 @@
+"""The rules for loops that make tokens, their hard cases and their refusals."""
+
+import logging
+import threading
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from decoder_forms import WORDS, Decoder, dynamic_update_slice
+from helpers import Rewritten, assert_same, check, data, weights
+
+import tf_mkl_passes as mkl
+from tf_mkl_passes.kernels import plans
+
+pytestmark = [pytest.mark.blocked, pytest.mark.variables]
+
+
+def both(function, **options):
+    stock = tf.function(lambda *x: function(*x), options.get("input_signature"), autograph=False)
+    return stock, mkl.function(lambda *x: function(*x), autograph=False, **options)
+
+
+def compared(function, inputs, **options):
+    stock, fast = both(function, **options)
+    assert_same(stock(*inputs), fast(*inputs))
+    result = fast.explain(*inputs)
+    return Rewritten(result.graph_def, result.report)
+
+
+def repeated(step, first):
+    return tf.while_loop(lambda i, x: i < 4, lambda i, x: (i + 1, step(x)), (0, first))[1]
+
+
+@pytest.mark.parametrize("cache", ["stacked", "apart", "appended"])
+def test_a_cache_is_not_copied_for_each_token(cache):
+    model, before = Decoder(cache=cache, length=40), plans.runs()
+    result = compared(model, model.inputs())
+    ran = plans.runs() - before
+    assert ran["cache copy"] <= 5 and ran["attention in place"] == 37
+    assert result.ops["_MklMostLikely"] and not result.report.ops_after["Tile"]
+    assert sum(each.rule == "decoder-layer" for each in result.report.rewrites) >= 3
+
+
+def test_a_cache_that_the_caller_holds_is_not_written():
+    w, cache = tf.Variable(weights(16, 16)), tf.constant(data(6, 16))
+    kept = cache.numpy()
+
+    def decode(cache):
+        step = lambda i, c: (i + 1, dynamic_update_slice(c, tf.gather(c, [i - 1]) @ w, [i, 0]))  # noqa: E731
+        return tf.while_loop(lambda i, c: i < 7, step, (1, cache))[1], cache * 2
+
+    assert compared(decode, [cache]).ops["_MklBlockDense"]
+    np.testing.assert_array_equal(cache, kept)
+
+
+class SeesTheNextRow(Decoder):
+    def visible(self, positions):
+        return super().visible(positions + 1)
+
+
+def test_padding_is_skipped_only_where_nothing_reads_it():
+    def skips(function, model):
+        return compared(function, model.inputs()).report.simplifications["skip-padding"]
+
+    plain, ahead, added = Decoder(), SeesTheNextRow(), Decoder(mask="added")
+    assert skips(plain, plain)
+    assert not skips(plain.run, plain)  # the caches are results
+    assert not skips(ahead, ahead)
+    assert not skips(added, added)  # a large score can outweigh that mask
+
+
+def test_weights_that_are_not_finite():
+    stock, fast = both(model := Decoder())
+    for name in ("k", "v", "up", "head"):
+        for value in (np.nan, np.inf, 0.0):
+            model.w[name][3, 5].assign(value)
+            assert_same(stock(*model.inputs()), fast(*model.inputs()))
+
+
+def test_any_batch_and_requests_that_stock_refuses():
+    model = Decoder()
+    specs = [tf.TensorSpec([None, model.length], tf.int32), tf.TensorSpec([], tf.int32)]
+    stock, fast = both(model, input_signature=specs)
+    for inputs in (model.inputs(0), model.inputs(1, 1), model.inputs(70), model.inputs(2, 99)):
+        assert_same(stock(*inputs), fast(*inputs))
+    ids, known = model.inputs()
+    in_padding = tf.tensor_scatter_nd_update(ids, [[1, 8]], [WORDS])
+    for inputs in [(ids + WORDS, known), (in_padding, known), model.inputs(2, 0)]:
+        for function in (stock, fast):
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                function(*inputs)
+    assert_same(stock(ids, known), fast(ids, known))
+
+
+def test_weights_that_another_thread_updates():
+    model, done = Decoder(), threading.Event()
+    (stock, fast), inputs, forms = both(model), model.inputs(), [weights(40, 24), weights(40, 24)]
+    fast(*inputs)
+
+    def update():
+        while not done.is_set():
+            for form in forms:
+                model.w["down"].assign(form)
+
+    (thread := threading.Thread(target=update)).start()
+    try:
+        assert all(np.isfinite(fast(*inputs)[1]).all() for _ in range(30))
+    finally:
+        done.set()
+        thread.join()
+    assert_same(stock(*inputs), fast(*inputs))
+
+
+class Checked(Decoder):
+    def watch(self, position, logits):
+        with tf.control_dependencies([tf.debugging.assert_less(position, self.limit, "too long")]):
+            return tf.cond(position % 2 == 0, lambda: logits * 2, lambda: -logits)
+
+
+@pytest.mark.parametrize("way", ["decorator", "enable"])
+def test_assertions_and_conditionals_stay_in_the_loop(way, grappler):
+    model = Checked()
+    model.limit = tf.Variable(99)
+    stock, fast = both(model)
+    expected, before = stock(*model.inputs()), plans.runs()
+    if way == "enable":
+        grappler()
+        fast, _ = both(model)
+    assert_same(expected, fast(*model.inputs()))
+    assert (plans.runs() - before)["attention in place"]
+    model.limit.assign(6)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="too long"):
+        fast(*model.inputs())
+
+
+class Printing(Decoder):
+    def watch(self, position, logits):
+        tf.print("token", position)
+        return logits
+
+
+class Branching(Decoder):
+    def watch(self, position, logits):
+        turn = np.eye(WORDS, dtype="f")[::-1]
+        return tf.cond(position % 2 == 0, lambda: logits @ turn, lambda: logits)
+
+
+@pytest.mark.parametrize("kind", [Printing, Branching])
+def test_a_loop_that_cannot_be_rebuilt_says_why(kind):
+    model = kind()
+    result = compared(model, model.inputs())
+    assert any(each.rule == "decoding-loop" for each in result.report.declined_fusions)
+
+
+def test_a_counter_in_the_loop_is_written_once_it_ends():
+    count, w = tf.Variable(0), tf.Variable(weights(16, 16))
+
+    def step(ids):
+        scale = tf.cast(count.assign(count + 1), tf.float32)
+        return tf.argmax(tf.one_hot(ids, 16) @ w * tf.cos(scale), -1, tf.int32)
+
+    stock, fast = both(lambda ids: (repeated(step, ids), count + 0))
+    expected = stock(tf.constant([3, 4]))
+    count.assign(0)
+    assert_same(expected, fast(tf.constant([3, 4])))
+    assert count == 4 and fast.explain(tf.constant([3, 4])).report.ops_after["_MklBlockDense"]
+
+
+def test_work_on_weights_alone_is_done_once():
+    table, a, b = (tf.Variable(weights(*shape)) for shape in [(300, 32), (32, 4), (4, 300)])
+
+    def step(ids):
+        return tf.argmax(tf.gather(table, ids) @ (tf.transpose(table) * 0.01 + a @ b), -1, tf.int32)
+
+    ids = tf.constant([3, 7])
+    result = compared(lambda ids: repeated(step, ids), [ids])
+    assert result.ops["_MklMemo"] == result.ops["_MklBlockDense"] == 1
+    assert not any("Transpose" in op or "MatMul" in op for op in result.report.ops_after)
+
+
+def test_the_most_likely_token_is_stocks_among_ties_and_nans():
+    close = np.nextafter(np.float32(1e-3), 1)
+    logits = np.float32(
+        [[0, 1, 1], [1e-3, close, 0], [np.nan] * 3, [0, np.nan, 5], [0, np.inf, 1], [-np.inf] * 3]
+    )
+    logits = np.pad(logits, [(0, 0), (0, 40)], constant_values=-np.inf)
+    assert check(lambda x: tf.argmax(tf.nn.softmax(x), -1), logits).ops["_MklMostLikely"]
+    assert not check(lambda x: tf.argmax(tf.nn.softmax(x), 0), data(4, 5)).ops["_MklMostLikely"]
+
+
+def test_only_the_logits_that_are_read_are_computed():
+    w, x = weights(16, 50), data(2, 9, 16)
+    assert check(lambda x: (x @ w)[:, -1], x).report.simplifications["slice-before-layer"]
+    for function in (lambda x: (x @ w)[:, -1, :7], lambda x: ((y := x @ w)[:, -1], y)):
+        assert not check(function, x).report.simplifications["slice-before-layer"]
+
+
+def test_the_strict_config_keeps_every_row_and_float32_weights():
+    model = Decoder()
+    result = compared(model, model.inputs(), config="strict")
+    assert not result.report.simplifications["skip-padding"] and not result.ops["_MklBlockDense"]
+
+
+def test_int4_keeps_layers_in_float32_to_stay_within_max_error():
+    first, second, x = weights(64, 64), weights(64, 64) / 50, tf.constant(data(32, 64))
+
+    def layers(x):
+        return x @ first + tf.tanh(x) @ second
+
+    errors = {}
+    for limit in (None, 0.01):
+        config = mkl.Config(precision="int4", max_error=limit)
+        fast = mkl.function(layers, config=config, calibration=[x])
+        errors[limit] = np.linalg.norm(fast(x) - layers(x)) / np.linalg.norm(layers(x))
+        precisions = sorted(layer.precision for layer in fast.explain(x).report.layers)
+        assert precisions == ["float32" if limit else "int4", "int4"]
+    assert 0 < errors[0.01] < 0.01 < errors[None] < 0.1
+
+
+def test_int4_leaves_convolutions_in_float32():
+    w, config = weights(3, 3, 8, 8), mkl.Config(precision="int4")
+    result = check(lambda x: tf.nn.conv2d(x, w, 1, "SAME"), data(1, 6, 6, 8), config=config)
+    assert "4 bits" in str(result.report)
+
+
+def test_the_decorator_logs_that_xla_has_the_function(caplog):
+    def compiled_layer(x):
+        return x @ x
+
+    mkl.function(compiled_layer, jit_compile=True)(tf.constant(data(4, 4)))
+    (record,) = (each for each in caplog.records if each.levelno == logging.WARNING)
+    assert "compiled_layer unchanged: XLA compiles it" in record.getMessage()
