@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 os.environ["TF_ENABLE_ONEDNN_OPTS"] = "0"
 
@@ -22,18 +23,21 @@ import transformers
 _MODELS = {"t5": "google-t5/t5-small", "whisper": "openai/whisper-tiny"}
 _PROMPT = (
     "translate English to German: A class definition is an executable statement that may use and "
-    "define names. These references follow the normal rules for name resolution, with one exception."
+    "define names. These references follow the normal rules for name resolution, with one "
+    "exception."
 )
 # The start of a transcript, in English, without time stamps.
 _WHISPER_PROMPT = [50258, 50259, 50359, 50363]
-_NEW_TOKENS, _ROUNDS, _TIMEOUT_SECONDS = 32, 7, 600
+_NEW_TOKENS, _ROUNDS, _TIMEOUT_SECONDS = 20, 7, 600
 
 Generate = Callable[[], list[int]]
 
 
 def _input(name: str) -> np.ndarray:
     if name == "t5":
-        return np.int32(transformers.AutoTokenizer.from_pretrained(_MODELS[name])([_PROMPT]).input_ids)
+        return np.int32(
+            transformers.AutoTokenizer.from_pretrained(_MODELS[name])([_PROMPT]).input_ids
+        )
     return 0.3 * np.random.default_rng(0).standard_normal((1, 80, 3000), np.float32)
 
 
@@ -42,26 +46,30 @@ def _tensorflow(name: str, is_rewritten: bool) -> Generate:
 
     import tf_mkl_passes as mkl
 
-    x = tf.constant(_input(name))
+    x, count = tf.constant(_input(name)), _NEW_TOKENS
     if name == "t5":
         model = transformers.TFT5ForConditionalGeneration.from_pretrained(_MODELS[name])
         options = {"attention_mask": tf.ones_like(x)}
     else:
         model = transformers.TFWhisperForConditionalGeneration.from_pretrained(_MODELS[name])
-        options = {"decoder_input_ids": tf.constant([_WHISPER_PROMPT]), "forced_decoder_ids": None}
-        options |= {"suppress_tokens": [model.config.eos_token_id], "begin_suppress_tokens": None}
+        count += len(_WHISPER_PROMPT) - 1  # it makes the prompt's tokens one by one too
+        options = {"suppress_tokens": [model.config.eos_token_id], "begin_suppress_tokens": None}
     if is_rewritten:
         mkl.enable()
-    generate = tf.function(lambda x: model.generate(x, max_new_tokens=_NEW_TOKENS, **options))
+    generate = tf.function(lambda x: model.generate(x, max_new_tokens=count, **options))
     return lambda: generate(x).numpy()[0, -_NEW_TOKENS:].tolist()
 
 
 def _ctranslate2(name: str) -> Generate:
     import ctranslate2
 
+    class Converter(ctranslate2.converters.TransformersConverter):
+        def load_model(self, model_class: Any, name: str, **options: Any) -> Any:
+            return model_class.from_pretrained(name)  # its options are for a later transformers
+
     threads, x = len(os.sched_getaffinity(0)), _input(name)
     with tempfile.TemporaryDirectory() as folder:
-        ctranslate2.converters.TransformersConverter(_MODELS[name]).convert(folder, force=True)
+        Converter(_MODELS[name]).convert(folder, force=True)
         kind = ctranslate2.Translator if name == "t5" else ctranslate2.models.Whisper
         model = kind(folder, compute_type="float32", intra_threads=threads)
     tokenizer = transformers.AutoTokenizer.from_pretrained(_MODELS[name])
@@ -87,7 +95,11 @@ def _ctranslate2(name: str) -> Generate:
 
 @functools.cache
 def _loaded(name: str, contender: str) -> Generate:
-    return _ctranslate2(name) if contender == "CTranslate2" else _tensorflow(name, contender == "enable")
+    return (
+        _ctranslate2(name)
+        if contender == "CTranslate2"
+        else _tensorflow(name, contender == "enable")
+    )
 
 
 def _run(name: str, contender: str) -> tuple[float, list[int]]:
@@ -101,11 +113,16 @@ def _run(name: str, contender: str) -> tuple[float, list[int]]:
 def compare(name: str) -> None:
     with contextlib.ExitStack() as stack:
         workers = {
-            contender: stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            contender: stack.enter_context(
+                ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+            )
             for contender in ("stock", "CTranslate2", "enable")
         }
         rounds = [
-            [worker.submit(_run, name, each).result(_TIMEOUT_SECONDS) for each, worker in workers.items()]
+            [
+                worker.submit(_run, name, each).result(_TIMEOUT_SECONDS)
+                for each, worker in workers.items()
+            ]
             for _ in range(2 + _ROUNDS)
         ]
     if len({tuple(tokens) for _, tokens in rounds[-1]}) != 1:

@@ -34,7 +34,9 @@ _NEW_TOKENS, _PASSAGES, _PASSAGE_TOKENS, _BLOCK = 32, 8, 256, 32
 def _text(checkpoint: Path) -> np.ndarray:
     """Some of Python's documentation, as tokens."""
     text = " ".join(word for name in _TOPICS for word in topics[name].split())
-    return np.int32(tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(text).ids)
+    return np.int32(
+        tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(text).ids
+    )
 
 
 def _generator(model: Any, prompt: np.ndarray) -> Callable[[int], np.ndarray]:
@@ -42,7 +44,9 @@ def _generator(model: Any, prompt: np.ndarray) -> Callable[[int], np.ndarray]:
     model.compile(sampler="greedy", jit_compile=False)
     ids = np.pad(prompt, (0, _NEW_TOKENS))[None]
     inputs = {"token_ids": ids, "padding_mask": np.arange(ids.size)[None] < prompt.size}
-    return lambda stop: model.generate(inputs, stop_token_ids=(tf.constant(stop),))["token_ids"][0, prompt.size :]
+    return lambda stop: model.generate(inputs, stop_token_ids=(tf.constant(stop),))["token_ids"][
+        0, prompt.size :
+    ]
 
 
 def _seconds(generate: Callable[[int], np.ndarray], first_token: int) -> tuple[float, float]:
@@ -133,7 +137,9 @@ def main() -> None:
         help="scale the weights a little, so that float32 cannot keep them as bfloat16",
     )
     options = parser.parse_args()
-    checkpoint = Path(huggingface_hub.snapshot_download(_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    checkpoint = Path(
+        huggingface_hub.snapshot_download(_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    )
     backbone = keras_hub.models.Llama3Backbone.from_preset(str(checkpoint))
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
     for weight in model.weights if options.full_mantissas else ():

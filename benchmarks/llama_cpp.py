@@ -51,7 +51,9 @@ def _write_float32(checkpoint: Path, path: Path) -> None:
             array = np.float32(weights[f"model.layers.{layer}.{theirs}.weight"])
             if name in ("attn_q", "attn_k"):  # llama.cpp rotates neighbours, and not halves
                 half = config["hidden_size"] // config["num_attention_heads"] // 2
-                array = array.reshape(-1, 2, half, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+                array = (
+                    array.reshape(-1, 2, half, array.shape[1]).swapaxes(1, 2).reshape(array.shape)
+                )
             writer.add_tensor(f"blk.{layer}.{name}.weight", array)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

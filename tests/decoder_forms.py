@@ -52,7 +52,9 @@ class Decoder:
         shapes |= {"up": (width, inner), "gate": (width, inner), "down": (inner, width)}
         self.w = {}
         for name, shape in shapes.items():
-            array = random.standard_normal(shape, "f") / np.float32(shape[0] ** 0.5 if name != "table" else 1)
+            array = random.standard_normal(shape, "f") / np.float32(
+                shape[0] ** 0.5 if name != "table" else 1
+            )
             array = np.float32(tf.cast(array, tf.bfloat16)) if self.in_bfloat16 else array
             self.w[name] = tf.Variable(array) if self.live else array
 
@@ -60,7 +62,11 @@ class Decoder:
         if self.norm == "layer":
             x -= tf.reduce_mean(x, -1, keepdims=True)
         scale = 1 + self.w["scale"] if self.norm == "one plus" else self.w["scale"] * 5
-        return x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, True) + 1e-6) * scale if self.norm else x
+        return (
+            x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, True) + 1e-6) * scale
+            if self.norm
+            else x
+        )
 
     def in_heads(self, x, name, positions=None):
         y = x @ self.w[name]
@@ -71,14 +77,20 @@ class Decoder:
         angles = tf.cast(positions, tf.float32)[:, None, None] * rates
         first, second = tf.split(y, 2, -1)
         y = y * tf.cos(angles) + tf.concat([-second, first], -1) * tf.sin(angles)
-        return y if self.rotation == "halves" else tf.reshape(tf.stack(tf.split(y, 2, -1), -1), tf.shape(y))
+        return (
+            y
+            if self.rotation == "halves"
+            else tf.reshape(tf.stack(tf.split(y, 2, -1), -1), tf.shape(y))
+        )
 
     def attend(self, q, k, v, visible):
         k, v = (tf.repeat(each, self.group, 2) for each in (k, v))
         scores = tf.einsum("bqhd,bkhd->bhqk", q, k) * self.size**-0.5
         scores = tf.tanh(scores / self.cap) * self.cap if self.cap else scores
         ones = tf.cast(visible, tf.float32)
-        scores = scores + (1 - ones) * -1e9 if self.mask == "added" else tf.where(visible, scores, -1e9)
+        scores = (
+            scores + (1 - ones) * -1e9 if self.mask == "added" else tf.where(visible, scores, -1e9)
+        )
         weights = tf.nn.softmax(scores) * ones if self.mask == "both" else tf.nn.softmax(scores)
         return tf.einsum("bhqk,bkhd->bqhd", weights, v)
 
@@ -89,20 +101,30 @@ class Decoder:
         x, rows = tf.gather(self.w["table"], ids), ids.shape[1]
         y, positions = self.normed(x), start + tf.range(rows)
         new = [self.in_heads(y, "k", positions), self.in_heads(y, "v")]
-        olds, visible = [caches[:, 0], caches[:, 1]] if self.cache == "stacked" else caches, self.visible(positions)
+        olds, visible = (
+            [caches[:, 0], caches[:, 1]] if self.cache == "stacked" else caches,
+            self.visible(positions),
+        )
         if self.cache == "appended" and rows == 1:
             seen = [tf.concat(pair, 1) for pair in zip(olds, new, strict=True)]
             visible = tf.concat([self.visible(positions - 1), [[True]]], 1)
             caches = [dynamic_update_slice(c[:, :-1], c[:, -1:], [0, start, 0, 0]) for c in seen]
         else:
-            seen = [dynamic_update_slice(*pair, [0, start, 0, 0]) for pair in zip(olds, new, strict=True)]
+            seen = [
+                dynamic_update_slice(*pair, [0, start, 0, 0])
+                for pair in zip(olds, new, strict=True)
+            ]
             caches = tf.stack(seen, 1) if self.cache == "stacked" else seen
         mixed = self.attend(self.in_heads(y, "q", positions), *seen, visible)
         x += tf.reshape(mixed, [tf.shape(x)[0], rows, self.w["o"].shape[0]]) @ self.w["o"]
         y = self.normed(x)
         hidden = y @ self.w["up"] + self.w["bias"]
-        x += (tf.nn.silu(y @ self.w["gate"]) * hidden if self.gated else tf.nn.gelu(hidden)) @ self.w["down"]
-        return self.normed(x) @ (tf.transpose(self.w["table"]) / 5 if self.tied else self.w["head"]), caches
+        x += (
+            tf.nn.silu(y @ self.w["gate"]) * hidden if self.gated else tf.nn.gelu(hidden)
+        ) @ self.w["down"]
+        return self.normed(x) @ (
+            tf.transpose(self.w["table"]) / 5 if self.tied else self.w["head"]
+        ), caches
 
     def watch(self, position, logits):
         """A subclass puts its side effects here."""

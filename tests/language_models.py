@@ -3,13 +3,11 @@
 import logging
 from collections import Counter
 
-import keras
-import keras_hub
 import numpy as np
 import pytest
 import tensorflow as tf
 from cli_helpers import cli
-from helpers import all_nodes, assert_same
+from helpers import all_nodes
 from keras_hub import models, samplers
 
 import tf_mkl_passes as mkl
@@ -36,7 +34,10 @@ def tiny(name, dtype=None):
         "gemma": (models.GemmaBackbone, models.GemmaCausalLM, heads | {"head_dim": 16}),
         "gpt2": (models.GPT2Backbone, models.GPT2CausalLM, {"num_heads": 4}),
     }[name]
-    model, random = task(backbone=backbone(**sizes, **more), preprocessor=None), np.random.default_rng(0)
+    model, random = (
+        task(backbone=backbone(**sizes, **more), preprocessor=None),
+        np.random.default_rng(0),
+    )
     for weight in model.weights:
         noise = random.standard_normal(weight.shape)
         weight.assign(noise * 0.15 if noise.ndim > 1 else np.float32(weight) + noise * 0.1)
@@ -92,7 +93,9 @@ def test_tokens_are_stocks_and_caches_are_written_in_place(name, way, sampler, g
     else:
         specs = [{key: tf.TensorSpec([None, None], x.dtype) for key, x in inputs.items()}]
         signature = specs if way == "any shape" else None
-        fast = mkl.function(generator(model, sampler), freeze=way == "frozen", input_signature=signature)
+        fast = mkl.function(
+            generator(model, sampler), freeze=way == "frozen", input_signature=signature
+        )
         actual, report = fast(inputs), fast.explain(inputs).report
     np.testing.assert_array_equal(actual, expected)
     ran, ops = plans.runs() - before, Counter(report.ops_after)
@@ -169,16 +172,24 @@ def rounded_plainly(matrix, bits):
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_a_lower_precision_errs_no_more_than_plain_rounding(bits):
-    model, inputs, config = tiny("llama"), prompts(*[LENGTH] * 8), mkl.Config(precision=f"int{bits}")
+    model, inputs, config = (
+        tiny("llama"),
+        prompts(*[LENGTH] * 8),
+        mkl.Config(precision=f"int{bits}"),
+    )
     fast, exact = mkl.function(lambda x: model(x), freeze=True, config=config), model(inputs)
     ours = np.linalg.norm(fast(inputs) - exact)
     generate = mkl.function(generator(model), config=config)
     assert generate(prompts(9)).shape == (1, LENGTH)
     for function, x in [(fast, inputs), (generate, prompts(9))]:
         assert formats_in(function.explain(x).graph_def) == {(f"int{bits}",)}
-    for weight in (each for each in model.weights if each.name.endswith(("kernel", "reverse_embeddings"))):
+    for weight in (
+        each for each in model.weights if each.name.endswith(("kernel", "reverse_embeddings"))
+    ):
         depth = 64 if "attention_output" in weight.path else weight.shape[0]
-        weight.assign(rounded_plainly(weight.numpy().reshape(depth, -1), bits).reshape(weight.shape))
+        weight.assign(
+            rounded_plainly(weight.numpy().reshape(depth, -1), bits).reshape(weight.shape)
+        )
     assert 0 < ours <= np.linalg.norm(model(inputs) - exact)
 
 
@@ -187,5 +198,7 @@ def test_the_log_says_when_xla_has_taken_generate(grappler, caplog):
     model.compile(sampler="greedy", jit_compile=True)
     grappler()
     model.generate(prompts(9), stop_token_ids=None)
-    (record,) = (each for each in caplog.records if each.levelno == logging.WARNING and "mkl" in each.name)
+    (record,) = (
+        each for each in caplog.records if each.levelno == logging.WARNING and "mkl" in each.name
+    )
     assert "generate_step unchanged: XLA compiles it" in record.getMessage()

@@ -25,7 +25,9 @@ def compare(seed):
     stock = tf.function(lambda *x: model(*x), specs, autograph=False)
     expected, before = [stock(*call) for call in calls], plans.runs()
     if way:
-        fast = mkl.function(lambda *x: model(*x), freeze=way == 2, input_signature=specs, autograph=False)
+        fast = mkl.function(
+            lambda *x: model(*x), freeze=way == 2, input_signature=specs, autograph=False
+        )
     else:
         mkl.enable()
         fast = tf.function(lambda *x: model(*x), specs, autograph=False)

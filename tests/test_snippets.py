@@ -27,6 +27,10 @@ from tf_mkl_passes.ops.pooling import rules as pooling
 from tf_mkl_passes.rewriting import patterns
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
+_SHOW_REPORTS = """import logging, sys
+logging.basicConfig(stream=sys.stdout)
+logging.getLogger("tf_mkl_passes").setLevel(logging.INFO)
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,6 +182,7 @@ def test_shell(snippet, folder, installed, tmp_path):
 @pytest.mark.wheel
 @pytest.mark.timeout(3600)
 def test_python_that_downloads(snippet, tmp_path):
-    (path := tmp_path / "snippet.py").write_text(snippet.text, encoding="utf-8")
-    with Venv(tmp_path / "venv", f"{wheel()}[hf]") as venv:
+    (path := tmp_path / "snippet.py").write_text(_SHOW_REPORTS + snippet.text, encoding="utf-8")
+    more = ["keras-hub==0.32.0", "keras==3.15.1"] if "keras_hub" in snippet.text else []
+    with Venv(tmp_path / "venv", f"{wheel()}[hf]", *more) as venv:
         assert "_Mkl" in venv.run(venv.python, path)

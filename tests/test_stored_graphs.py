@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from cli_helpers import cli
 from google.protobuf import text_format
-from helpers import assert_same, data, python, run_graph, v1
+from helpers import all_nodes, assert_same, data, python, run_graph, v1
 from reference import run_here
 from tensorflow.core.framework.op_def_pb2 import OpList
 
@@ -58,6 +58,19 @@ def test_a_stored_sequence_model_gives_what_its_original_does(shape):
     )
     feeds = {"x:0": np.sin(np.arange(np.prod(shape), dtype=np.float32)).reshape(shape)}
     assert_same(run_graph(original, "y:0", feeds), run_graph(stored, "y:0", feeds))
+
+
+@pytest.mark.parametrize("precision", ["float32", "int8", "int4"])
+def test_a_stored_decoder_gives_its_stored_answers(precision):
+    """The lower precisions hold their weights packed in blocks."""
+    stored = v1.GraphDef.FromString((STORED / f"decoder_{precision}.pb").read_bytes())
+    answers = np.load(STORED / "decoder_answers.npz")
+    assert {"_MklLoop", "_MklBlockDense", "_MklMostLikely"} <= {n.op for n in all_nodes(stored)}
+    tokens, total = run_graph(stored, ["tokens:0", "total:0"], {"ids:0": answers["ids"]})
+    np.testing.assert_array_equal(tokens, answers[f"{precision} tokens"])
+    # Another CPU's sums may round an input of a lower precision the other way.
+    tolerance = {"float32": 1e-4, "int8": 1e-3, "int4": 2e-2}[precision]
+    assert np.linalg.norm(total - answers[f"{precision} total"]) < tolerance * np.linalg.norm(total)
 
 
 @pytest.mark.parametrize("length", [9, 1])

@@ -21,7 +21,6 @@ from .rewriting.refusals import Decline
 from .targets.gates import JIT_COMPILE, is_compiled, on_cpu
 from .targets.target import Target
 
-
 # The refusals of these rules are reported even for a graph in which nothing else has changed.
 _ALWAYS_REPORTED = ("precision", "recurrence")
 
@@ -104,7 +103,12 @@ def _callees(module: Module, graphs: Iterable[Graph]) -> set[str]:
 
 
 def _lower(
-    module: Module, target: Target, origin: Origin, barred: Mapping[str, Decline], report: Report, rebuilds_loops: bool
+    module: Module,
+    target: Target,
+    origin: Origin,
+    barred: Mapping[str, Decline],
+    report: Report,
+    rebuilds_loops: bool,
 ) -> None:
     """Runs all the phases but the last. Callers come first, so that a rule for a whole loop sees
     its body as it was written."""

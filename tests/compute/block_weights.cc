@@ -8,8 +8,9 @@
 namespace mkl::test {
 namespace {
 
-constexpr WeightFormat kFormats[] = {WeightFormat::kInt4, WeightFormat::kInt8, WeightFormat::kLevels4,
-                                     WeightFormat::kBfloat16, WeightFormat::kFloat32};
+constexpr WeightFormat kFormats[] = {WeightFormat::kInt4, WeightFormat::kInt8,
+                                     WeightFormat::kLevels4, WeightFormat::kBfloat16,
+                                     WeightFormat::kFloat32};
 
 Storage Packed(const Context& context, const std::vector<float>& w, int64_t depth,
                const WeightFormats& formats) {
@@ -49,15 +50,18 @@ void BlockProducts(const Context& given) {
     const WeightFormat format = kFormats[i % 5];
     const FormatTraits& traits = kWeightFormats[int(format)];
     const int64_t rows = i < 5 ? 1 : Pick(1, 30), depth = Pick(1, 100), columns = Pick(1, 200);
-    const Numbers in = traits.rounds() ? Levels(rows * depth, depth, 1, traits.bits == 4 ? 127 : 32767)
-                                       : Random(rows * depth);
-    const Numbers w = traits.bits == 32 ? Random(depth * columns)
-                                        : Levels(depth * columns, depth, columns, traits.bits == 4 ? -8 : -128);
+    const Numbers in = traits.rounds()
+                           ? Levels(rows * depth, depth, 1, traits.bits == 4 ? 127 : 32767)
+                           : Random(rows * depth);
+    const Numbers w = traits.bits == 32
+                          ? Random(depth * columns)
+                          : Levels(depth * columns, depth, columns, traits.bits == 4 ? -8 : -128);
     const Numbers bias = Random(columns), scale = Random(columns);
     Numbers expected(rows * columns);
     for (int64_t at = 0; at < rows * columns; ++at) {
       const int64_t c = at % columns;
-      for (int64_t k = 0; k < depth; ++k) expected[at] += in[at / columns * depth + k] * w[k * columns + c];
+      for (int64_t k = 0; k < depth; ++k)
+        expected[at] += in[at / columns * depth + k] * w[k * columns + c];
       expected[at] = expected[at] * scale[c] + bias[c];
     }
     const Storage packed = Packed(context, As<float>(w), depth, {format, WeightFormat::kFloat32});
@@ -67,7 +71,8 @@ void BlockProducts(const Context& given) {
     Epilogue<float> epilogue = {};
     epilogue.bias = typed[2].data();
     BlockLayers(context, typed[0].data(), rows,
-                {{m, typed[1].data(), epilogue, out[0].data()}, {m, typed[1].data(), epilogue, out[1].data()}});
+                {{m, typed[1].data(), epilogue, out[0].data()},
+                 {m, typed[1].data(), epilogue, out[1].data()}});
     const std::string what = traits.name + Show({rows, depth, columns});
     Expect(m.format == format, what + " is not held");
     for (const std::vector<float>& each : out) ExpectNear(expected, each, what);
@@ -75,7 +80,8 @@ void BlockProducts(const Context& given) {
 }
 MKL_TEST(BlockProducts);
 
-// Plain rounding gives each block the scale that just fits its largest weight. The run in float
+// Plain rounding gives each block the scale that just fits its largest weight. Errors count by
+// their weights' magnitudes. The run in float
 // tests 4 bits, and the other 8.
 template <typename T>
 void BlocksRoundNoWorseThanPlainly(const Context& context) {
@@ -92,14 +98,19 @@ void BlocksRoundNoWorseThanPlainly(const Context& context) {
       peak = std::abs(x) > std::abs(peak) ? x : peak;
     }
     const double step = levels == 8 ? -peak / 8 : peak / 127;
-    plain_error += std::pow(std::min<double>(std::nearbyint(w[i] / step), levels - 1) * step - w[i], 2);
-    our_error += std::pow(ours[i] - w[i], 2);
+    plain_error +=
+        std::abs(w[i]) *
+        std::pow(std::min<double>(std::nearbyint(w[i] / step), levels - 1) * step - w[i], 2);
+    our_error += std::abs(w[i]) * std::pow(ours[i] - w[i], 2);
   }
-  Expect(our_error <= plain_error, "the error is " + std::to_string(our_error / plain_error) + " of the plain one");
+  Expect(our_error <= plain_error,
+         "the error is " + std::to_string(our_error / plain_error) + " of the plain one");
 
-  const WeightFormats exact = {WeightFormat::kLevels4, WeightFormat::kBfloat16, WeightFormat::kFloat32};
-  ExpectNear(w, Unpacked(context, BlockMatrix::At(Packed(context, As<float>(w), depth, exact).get())), 0,
-             "weights that only float32 holds");
+  const WeightFormats exact = {WeightFormat::kLevels4, WeightFormat::kBfloat16,
+                               WeightFormat::kFloat32};
+  ExpectNear(w,
+             Unpacked(context, BlockMatrix::At(Packed(context, As<float>(w), depth, exact).get())),
+             0, "weights that only float32 holds");
 }
 MKL_TEST(BlocksRoundNoWorseThanPlainly);
 

@@ -75,8 +75,9 @@ int RunTests() {
   running = "all";
   for (int i = 0; i < kAlgorithmCount; ++i) {
     const auto algorithm = static_cast<Algorithm>(i);
-    const bool only_in_ops =
-        algorithm == Algorithm::kOneDnn || algorithm == Algorithm::kFloatAfterBytes || algorithm == Algorithm::kCacheCopy;
+    const bool only_in_ops = algorithm == Algorithm::kOneDnn ||
+                             algorithm == Algorithm::kFloatAfterBytes ||
+                             algorithm == Algorithm::kCacheCopy;
     Expect(only_in_ops || tally[algorithm] > 0, std::string(kAlgorithmNames[i]) + " never ran");
   }
   std::printf("compute: %ld checks, %ld failed\n", checks, failures);

@@ -4,6 +4,7 @@ A loop that makes tokens is bound by reading its weights. The prompt's pass shar
 the same form of them, so that there is one packed copy.
 """
 
+import math
 from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
@@ -44,7 +45,7 @@ def _layers(graph: Graph, handles: Mapping[Value, Value]) -> dict[Node, Sources]
 
 def _has_few_rows(product: Node) -> bool:
     rows = (product.inputs[0].shape or ())[: -1 - (product.op == "Einsum")]
-    return np.prod([size or 1 for size in rows]) <= _MOST_ROWS
+    return math.prod(size or 1 for size in rows) <= _MOST_ROWS
 
 
 def mark(graph: Graph, loops: Iterable[Node]) -> None:

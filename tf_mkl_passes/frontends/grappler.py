@@ -21,12 +21,12 @@ from ..graph.ir import Graph
 from ..graph.module import Module
 from ..ops import HEAVY_OPS, KERNEL_OPS
 from ..passes.custom.compiling import target_with
+from ..passes.inlining import KERAS_XLA_WRAPPERS
 from ..rewriting.editor import Editor
 from ..targets.programs import READ_VARIABLES
 from ..targets.target import Target
 from ..tf_private import tracing
 from . import devices
-from ..passes.inlining import KERAS_XLA_WRAPPERS
 from .grappler_hook import Hook, Kind
 from .logs import log_compiled, unchanged_log
 

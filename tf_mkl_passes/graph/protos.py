@@ -146,7 +146,9 @@ def signature_of(graph: Graph) -> Any:
     for index, node in enumerate(graph.arguments):
         argument = signature.input_arg.add(name=node.name, type=node.attrs["dtype"].type)
         function.arg_attr[index].attr[SHAPES].CopyFrom(shapes_attr([node.output.shape]))
-        for dtype, shape in zip(node.attr("_handle_dtypes", []), node.attr("_handle_shapes", []), strict=True):
+        for dtype, shape in zip(
+            node.attr("_handle_dtypes", []), node.attr("_handle_shapes", []), strict=True
+        ):
             argument.handle_data.add(dtype=dtype.as_datatype_enum, shape=shape)
     for index, value in enumerate(graph.sink.inputs):
         signature.output_arg.add(name=f"result_{index}", type=value.dtype.as_datatype_enum)  # type: ignore[union-attr]

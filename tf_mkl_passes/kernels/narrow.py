@@ -67,7 +67,7 @@ def pack_blocks(matrix: np.ndarray, formats: Sequence[str]) -> np.ndarray:
     if (known := _packed.get(key)) is not None:
         return known
 
-    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)  # type: ignore[untyped-decorator]
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)
     def allocate(size: int) -> int:
         tried[:] = [np.empty(size, np.int8)]
         return int(tried[0].ctypes.data)

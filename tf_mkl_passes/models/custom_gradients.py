@@ -1,4 +1,4 @@
-"""Keeps a SavedModel loadable whose custom gradients refer to tensors that a rewrite has removed."""
+"""Keeps a SavedModel loadable whose custom gradients capture tensors that a rewrite removed."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ def _first_outputs(function: Any) -> set[tuple[str, int]]:
 
 
 def drop_broken(old: Any, new: Any) -> None:
-    """Takes such gradients out of the MetaGraphDef `new`, so that asking for one raises LookupError.
+    """Takes such gradients out of the MetaGraphDef `new`. Asking for one raises LookupError.
 
     The loader looks up each tensor that a gradient captures, even if nobody differentiates.
     """

@@ -179,7 +179,13 @@ PHASES = [
 # This one runs once all the graphs of a module have been through the others, callees first.
 SCHEDULE = Phase(
     "schedule",
-    [loops.apply, stock_steps.enclose, stock_steps.write_last, grouping.apply, reporting.record_failures],
+    [
+        loops.apply,
+        stock_steps.enclose,
+        stock_steps.write_last,
+        grouping.apply,
+        reporting.record_failures,
+    ],
     _unloadable_program,
 )
 

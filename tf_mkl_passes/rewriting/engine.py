@@ -286,7 +286,9 @@ class Engine(Editor):
         stays = not is_new and graph.is_pinned(last)  # to carry its name
 
         self.reroute([use for use in old.uses if not stays or use[0] is not graph.sink], result)
-        for other, new in zip(found.further, builder.further or result.node.outputs[1:], strict=False):
+        for other, new in zip(
+            found.further, builder.further or result.node.outputs[1:], strict=False
+        ):
             new.shape, new.sizes = other.shape, sizes.of(other)
             self.reroute(other.uses, new)
         if stays:

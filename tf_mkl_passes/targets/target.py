@@ -77,7 +77,9 @@ class Target:
             warn_once(f"using the slower native target: {problem}")
         target = cls("native" if problem or name == "native" else "blocked", config)
         if config.precision in INTEGERS and not target.has_library:
-            raise Error(f"{config.precision} needs the blocked target{f': {problem}' if problem else ''}")
+            raise Error(
+                f"{config.precision} needs the blocked target{f': {problem}' if problem else ''}"
+            )
         if config.precision == "bfloat16" and not (target.narrows or target.reduces_precision):
             needed = "AVX-512's instructions" if target.has_library else "AVX-512"
             warn_once(f"computing in float32: this CPU lacks {needed} for bfloat16")

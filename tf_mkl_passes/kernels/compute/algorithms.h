@@ -51,7 +51,10 @@ constexpr const char* kAlgorithmNames[] = {"depthwise",
                                            "narrow depthwise",
                                            "pixel after winograd",
                                            "float32 after int8",
-                                           "tile loop", "block product", "attention in place", "cache copy"};
+                                           "tile loop",
+                                           "block product",
+                                           "attention in place",
+                                           "cache copy"};
 constexpr int kAlgorithmCount = std::size(kAlgorithmNames);
 
 // Each algorithm counts itself as it runs. No kernel reads the counts.

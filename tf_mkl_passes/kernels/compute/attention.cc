@@ -15,10 +15,17 @@ class HeadTask {
  public:
   HeadTask(const Context& context, const AttentionPlan& plan, const AttentionShape& s,
            const Attention<T>& a, const Heads<T>& out, int64_t layer)
-      : kernels_(context.kernels<T>()), plan_(plan), s_(s), a_(a), out_(out), batch_(layer / s.heads), head_(layer % s.heads) {
+      : kernels_(context.kernels<T>()),
+        plan_(plan),
+        s_(s),
+        a_(a),
+        out_(out),
+        batch_(layer / s.heads),
+        head_(layer % s.heads) {
     const Matrix<T> key = {a.key.At(batch_, head_, 0), s.depth, s.keys, 1, a.key.row_stride};
     const Matrix<T> value = {a.value.At(batch_, head_, 0), s.keys, s.width, a.value.row_stride, 1};
-    const int64_t key_size = key.PackedSize(kernels_.tile), value_size = value.PackedSize(kernels_.tile);
+    const int64_t key_size = key.PackedSize(kernels_.tile),
+                  value_size = value.PackedSize(kernels_.tile);
     T* const memory = context.Scratch<T>(key_size + value_size + plan.block_rows * (s.keys + 1));
     keys_ = key.Pack(kernels_, memory), values_ = value.Pack(kernels_, memory + key_size);
     scores_ = memory + key_size + value_size, totals_ = scores_ + plan.block_rows * s.keys;
@@ -42,7 +49,8 @@ class HeadTask {
 
   // Returns false if the keys after the first `count` may have a weight after all.
   bool RunOn(Range rows, int64_t count, T ceiling) {
-    const MatrixRows<T> queries = {a_.query.At(batch_, head_, rows.begin), rows.size(), s_.depth, a_.query.row_stride};
+    const MatrixRows<T> queries = {a_.query.At(batch_, head_, rows.begin), rows.size(), s_.depth,
+                                   a_.query.row_stride};
     kernels_.product({queries, keys_, 0, count, plan_.depth_block, scores_, count, {}});
     for (int64_t r = 0; r < rows.size(); ++r) {
       if (!Normalise(MasksOf(rows.begin + r), count, ceiling, scores_ + r * count, totals_[r])) {
@@ -53,8 +61,14 @@ class HeadTask {
     const int64_t panel = count < s_.keys ? kernels_.tile.panel : s_.width;
     for (int64_t first = 0; first < s_.width; first += panel) {
       const int64_t columns = std::min(panel, s_.width - first);
-      kernels_.product({{scores_, rows.size(), count, count}, {values_.data + first * s_.keys, columns},
-                        0, columns, plan_.depth_block, out + first, out_.row_stride, {}});
+      kernels_.product({{scores_, rows.size(), count, count},
+                        {values_.data + first * s_.keys, columns},
+                        0,
+                        columns,
+                        plan_.depth_block,
+                        out + first,
+                        out_.row_stride,
+                        {}});
     }
     // The result has fewer numbers to divide than the weights have.
     for (int64_t r = 0; r < rows.size(); ++r) {

@@ -14,17 +14,23 @@ template <typename T>
 class InPlace {
  public:
   InPlace(const Context& context, const AttentionShape& s, const Attention<T>& a)
-      : context_(context), kernels_(context.kernels<T>()), s_(s), a_(a), group_(a.key.repeats),
-        queries_(group_ * s.rows), groups_(s.heads / group_) {}
+      : context_(context),
+        kernels_(context.kernels<T>()),
+        s_(s),
+        a_(a),
+        group_(a.key.repeats),
+        queries_(group_ * s.rows),
+        groups_(s.heads / group_) {}
 
   bool Run(const Heads<T>& out) {
     FindRuns();
     // For each run and query: its share of the result, then its largest score and its total weight.
     const Array<T> partials = context_.Temporary<T>(runs_.size() * queries_ * (s_.width + 2));
     partials_ = partials.get();
-    context_.ParallelRanges(runs_.size(), kRunKeys * (s_.depth + s_.width), [&](int64_t i, int64_t end) {
-      for (; i < end; ++i) Attend(i);
-    });
+    context_.ParallelRanges(runs_.size(), kRunKeys * (s_.depth + s_.width),
+                            [&](int64_t i, int64_t end) {
+                              for (; i < end; ++i) Attend(i);
+                            });
     return Merge(out);
   }
 
@@ -85,7 +91,8 @@ class InPlace {
     const T* queries[kMostQueries];
     T scores[kMostQueries][kRunKeys];
     for (int64_t q = 0; q < queries_; ++q) queries[q] = QueryOf(batch, group, q);
-    auto rows_of = [&, batch = batch, head = HeadOf(group, 0), keys = keys](const Heads<const T>& cache, int64_t size) {
+    auto rows_of = [&, batch = batch, head = HeadOf(group, 0), keys = keys](
+                       const Heads<const T>& cache, int64_t size) {
       return CachedRows<T>{cache.At(batch, head, keys.begin), keys.size(), size, cache.row_stride};
     };
     kernels_.score_keys(rows_of(a_.key, s_.depth), queries, queries_, scores[0], kRunKeys);
@@ -110,9 +117,12 @@ class InPlace {
       while (end < int64_t(runs_.size()) && runs_[end].batch == batch) ++end;
       for (int64_t i = 0; i < groups_ * queries_; ++i) {
         const int64_t group = i / queries_, q = i % queries_;
-        auto statistics = [&](int64_t run) { return partials_ + run * each + queries_ * s_.width + 2 * q; };
+        auto statistics = [&](int64_t run) {
+          return partials_ + run * each + queries_ * s_.width + 2 * q;
+        };
         T top = -INFINITY, total = 0;
-        for (int64_t run = first + group; run < end; run += groups_) top = std::max(top, *statistics(run));
+        for (int64_t run = first + group; run < end; run += groups_)
+          top = std::max(top, *statistics(run));
         if (!(top > ceiling_ + RowMasks<T>::kVanishes)) return false;
         T factors[kRunKeys];
         T* const result = out.At(batch, HeadOf(group, q), q % s_.rows);
@@ -125,9 +135,11 @@ class InPlace {
           }
           T* const sum = context_.Scratch<T>(s_.width);
           kernels_.mix_values({mixed, count, s_.width, groups_ * each}, factors, 1, 0, sum);
-          kernels_.binary({BinaryKind::kAdd, {result, 0, false}, {sum, 0, false}, result, 1, s_.width});
+          kernels_.binary(
+              {BinaryKind::kAdd, {result, 0, false}, {sum, 0, false}, result, 1, s_.width});
         }
-        kernels_.binary({BinaryKind::kDiv, {result, 0, false}, {&total, 0, true}, result, 1, s_.width});
+        kernels_.binary(
+            {BinaryKind::kDiv, {result, 0, false}, {&total, 0, true}, result, 1, s_.width});
         if (!kernels_.within(result, s_.width, std::numeric_limits<T>::max())) return false;
       }
     }

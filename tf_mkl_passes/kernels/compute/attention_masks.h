@@ -16,14 +16,16 @@ class RowMasks {
   // A score that lies this far below the largest has a weight of exactly 0, also in double.
   static constexpr T kVanishes = 800;
 
-  RowMasks(const Kernels<T>& kernels, const Attention<T>& a, int64_t batch, int64_t head, int64_t row)
+  RowMasks(const Kernels<T>& kernels, const Attention<T>& a, int64_t batch, int64_t head,
+           int64_t row)
       : kernels_(kernels), a_(a), batch_(batch), head_(head), row_(row) {}
 
   // Scales and masks the scores of these keys.
   void BeforeSoftmax(Range keys, T* scores) const {
     if (a_.cap != 0) {
       Combine(BinaryKind::kMul, a_.scale / a_.cap, keys, scores);
-      kernels_.affine({scores, 0, scores, 0, 1, keys.size(), nullptr, nullptr, {Activation::kTanh}});
+      kernels_.affine(
+          {scores, 0, scores, 0, 1, keys.size(), nullptr, nullptr, {Activation::kTanh}});
     }
     if (const T factor = a_.cap != 0 ? a_.cap : a_.scale; factor != 1) {
       Combine(BinaryKind::kMul, factor, keys, scores);
@@ -107,12 +109,14 @@ class RowMasks {
 
   void Combine(BinaryKind kind, const Heads<const T>& mask, Range keys, T* scores) const {
     const T* const values = ValuesOf(mask) + keys.begin * mask.column_stride;
-    kernels_.binary({kind, {scores, 0, false}, {values, 0, !mask.column_stride}, scores, 1, keys.size()});
+    kernels_.binary(
+        {kind, {scores, 0, false}, {values, 0, !mask.column_stride}, scores, 1, keys.size()});
   }
 
   void Overwrite(const Heads<const T>& mask, T fill, Range keys, T* scores) const {
     const T* const values = ValuesOf(mask);
-    if (mask.column_stride) return kernels_.overwrite(values + keys.begin, fill, scores, keys.size());
+    if (mask.column_stride)
+      return kernels_.overwrite(values + keys.begin, fill, scores, keys.size());
     if (*values == 0) std::fill_n(scores, keys.size(), fill);
   }
 

@@ -39,7 +39,8 @@ bool TryToPack(const Context& context, const Matrix<float>& m, WeightFormat form
                     kBlockColumns, tile[0]);
         // Spare rows meet zeros. They must not widen a block's range, which may lack zero itself.
         for (int64_t k = rows; k < kBlockDepth; ++k) {
-          for (int64_t c = 0; c < kBlockColumns; ++c) tile[k][c] = traits.zero_bytes ? tile[0][c] : 0;
+          for (int64_t c = 0; c < kBlockColumns; ++c)
+            tile[k][c] = traits.zero_bytes ? tile[0][c] : 0;
         }
         if (!pack(tile[0], block)) holds = false;
       }
@@ -64,8 +65,9 @@ BlockMatrix BlockMatrix::Read(const void* data, int64_t size) {
   MKL_REQUIRE(int(m.format) >= 0 && int(m.format) < kWeightFormatCount,
               "The packed weights are damaged, or need a later version of the op library");
   auto is_size = [&](int64_t n) { return n > 0 && n < 2 * size; };
-  MKL_REQUIRE(is_size(m.depth) && is_size(m.columns) && BytesOf(m.format, m.depth, m.columns) == size,
-              "The packed weights are damaged");
+  MKL_REQUIRE(
+      is_size(m.depth) && is_size(m.columns) && BytesOf(m.format, m.depth, m.columns) == size,
+      "The packed weights are damaged");
   return m;
 }
 
@@ -77,8 +79,8 @@ WeightFormats FormatsNamed(const std::vector<std::string>& names) {
     MKL_REQUIRE(found != std::end(kWeightFormats), "Unknown format of weights " + name);
     formats.push_back(WeightFormat(found - kWeightFormats));
   }
-  MKL_REQUIRE(!formats.empty() && (TraitsOf(formats.back()).rounds() ||
-                                   formats.back() == WeightFormat::kFloat32),
+  MKL_REQUIRE(!formats.empty() &&
+                  (TraitsOf(formats.back()).rounds() || formats.back() == WeightFormat::kFloat32),
               "The last format must be one that can hold any weights");
   return formats;
 }
@@ -100,7 +102,8 @@ Storage InBlocks(const Context& context, const Weights<float>& weights,
     Storage storage;
     PackBlocks(context, weights.matrix, formats, [&](int64_t bytes) {
       storage = nullptr;
-      return (storage = weights.kept() ? allocator.Lasting(bytes) : allocator.Temporary(bytes)).get();
+      return (storage = weights.kept() ? allocator.Lasting(bytes) : allocator.Temporary(bytes))
+          .get();
     });
     return storage;
   };
@@ -126,12 +129,14 @@ void BlockLayers(const Context& context, const float* in, int64_t rows,
     widest_row = std::max(widest_row, row_bytes);
     context.ParallelRanges(rows, depth, [&](int64_t row, int64_t end) {
       for (; row < end; ++row) {
-        KernelsOf(context, layer.weights.format).prepare(in + row * depth, depth, own.get() + row * row_bytes);
+        KernelsOf(context, layer.weights.format)
+            .prepare(in + row * depth, depth, own.get() + row * row_bytes);
       }
     });
   }
 
-  const Grid grid = PlanBlockProduct(context.machine, {rows, depth, panels * kBlockColumns}, widest_row);
+  const Grid grid =
+      PlanBlockProduct(context.machine, {rows, depth, panels * kBlockColumns}, widest_row);
   context.ParallelFor(grid, [&](const Grid::Task& task) {
     int64_t start = 0;
     for (const auto& [weights, scale, epilogue, out] : layers) {
@@ -142,7 +147,8 @@ void BlockLayers(const Context& context, const float* in, int64_t rows,
       const FormatTraits& traits = TraitsOf(weights.format);
       const int64_t offset = task.rows.begin * weights.columns + first;
       KernelsOf(context, weights.format)
-          .product({prepared[traits.input_bytes].get() + task.rows.begin * blocks * traits.input_block_bytes(),
+          .product({prepared[traits.input_bytes].get() +
+                        task.rows.begin * blocks * traits.input_block_bytes(),
                     task.rows.size(), blocks,
                     weights.panels + first / kBlockColumns * blocks * traits.block_bytes(), count,
                     scale ? scale + first : nullptr, epilogue.At(offset, first), out + offset,

@@ -198,9 +198,13 @@ DensePlan PlanDense(const Machine& machine, ElementType type, const ProductShape
 // the weights.
 Grid PlanBlockProduct(const Machine& machine, const ProductShape& s, int64_t row_bytes) {
   constexpr int64_t kUnit = 12;  // rows, which are whole tiles of any format
-  const int64_t tallest = std::clamp(machine.caches.l2 / 2 / row_bytes / kUnit * kUnit, kUnit, kMostBlockRows);
-  Grid grid = {{s.rows, DivUp(s.rows, tallest), kUnit}, {s.columns, 1, kBlockColumns}, s.depth * DivUp(kFetchWork, s.rows)};
-  int64_t wanted = TasksWorth(grid.work(), machine.threads == 1 ? 1 : kTasksPerThread * machine.threads);
+  const int64_t tallest =
+      std::clamp(machine.caches.l2 / 2 / row_bytes / kUnit * kUnit, kUnit, kMostBlockRows);
+  Grid grid = {{s.rows, DivUp(s.rows, tallest), kUnit},
+               {s.columns, 1, kBlockColumns},
+               s.depth * DivUp(kFetchWork, s.rows)};
+  int64_t wanted =
+      TasksWorth(grid.work(), machine.threads == 1 ? 1 : kTasksPerThread * machine.threads);
   if (wanted > machine.threads) wanted -= wanted % machine.threads;
   grid.columns.parts = std::min(DivUp(s.columns, kBlockColumns), DivUp(wanted, grid.rows.parts));
   return grid;

@@ -23,8 +23,8 @@ Isa EffectiveIsa() {
 
 Extensions EffectiveExtensions() {
   const bool is_wide = EffectiveIsa() == Isa::kAvx512;
-  return {Has(is_wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni), Has(dnnl::cpu_isa::avx512_core_bf16),
-          Has(dnnl::cpu_isa::avx512_core_amx)};
+  return {Has(is_wide ? dnnl::cpu_isa::avx512_core_vnni : dnnl::cpu_isa::avx2_vnni),
+          Has(dnnl::cpu_isa::avx512_core_bf16), Has(dnnl::cpu_isa::avx512_core_amx)};
 }
 
 void Reblock(const Dims& dims, int from_block, const float* from, int to_block, float* to) {

@@ -80,7 +80,17 @@ class AttentionOp : public Kernel {
       const int i = input++;
       return views[i].Over<const float>(tensors[i].data());
     };
-    Attention<float> attention = {next(), next(), next(), scale_, {}, {}, fill_, selects_, cap_, tensors[kKey].bound(), tensors[kValue].bound()};
+    Attention<float> attention = {next(),
+                                  next(),
+                                  next(),
+                                  scale_,
+                                  {},
+                                  {},
+                                  fill_,
+                                  selects_,
+                                  cap_,
+                                  tensors[kKey].bound(),
+                                  tensors[kValue].bound()};
     bool has_one_row = views[kQuery].sizes[kRow] == 1, has_one_key = views[kKey].sizes[kRow] == 1;
     for (const auto kind : kinds_) {
       if (kind == Mask<float>::kCausal) {

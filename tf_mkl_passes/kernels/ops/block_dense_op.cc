@@ -29,15 +29,18 @@ class BlockDenseOp : public Kernel {
     if (a.Bool("norm_scales")) scale_ = next++;
     if (a.Bool("norm_shifts")) bias_ = next++;
     if (*std::max_element(rotated_.begin(), rotated_.end()) > 0) cosines_ = next, next += 2;
-    MKL_REQUIRE(next == 1 + a.Int("layers") + a.Int("num_args"), "num_args does not match the layers");
-    MKL_REQUIRE(is_gated_ ? layers_.size() == 2 && a.Int("results") == 1 : a.Int("results") == a.Int("layers"),
+    MKL_REQUIRE(next == 1 + a.Int("layers") + a.Int("num_args"),
+                "num_args does not match the layers");
+    MKL_REQUIRE(is_gated_ ? layers_.size() == 2 && a.Int("results") == 1
+                          : a.Int("results") == a.Int("layers"),
                 "There is a result for each layer, or one for a gate's two");
   }
 
   void Compute(const Call& call) const override {
     const Context& context = call.context();
     const Tensor x = Normalised(call);
-    MKL_REQUIRE(x.dims().size() >= 2, "A dense layer's input needs two axes, not " + Show(x.dims()));
+    MKL_REQUIRE(x.dims().size() >= 2,
+                "A dense layer's input needs two axes, not " + Show(x.dims()));
     std::vector<Bound> bound;
     std::vector<BlockLayer> together;
     bound.reserve(layers_.size());
@@ -58,7 +61,9 @@ class BlockDenseOp : public Kernel {
  private:
   struct Layer {
     explicit Layer(const DenseLayerSpec& spec)
-        : weights(spec.weights), first_arg(spec.first_arg), contraction(spec.attributes, false),
+        : weights(spec.weights),
+          first_arg(spec.first_arg),
+          contraction(spec.attributes, false),
           transposed(spec.attributes.Bool("transpose_b")) {}
     const int weights, first_arg;
     const Contraction contraction;
@@ -76,7 +81,8 @@ class BlockDenseOp : public Kernel {
     if (norm_ == "none") return x;
     MKL_REQUIRE(!x.dims().empty(), "The input must have at least one dimension");
     const int64_t columns = x.dims().back();
-    const Tensor scale = scale_ ? call.Input(scale_) : Tensor(), bias = bias_ ? call.Input(bias_) : Tensor();
+    const Tensor scale = scale_ ? call.Input(scale_) : Tensor(),
+                 bias = bias_ ? call.Input(bias_) : Tensor();
     MKL_REQUIRE((!scale || scale.size() == columns) && (!bias || bias.size() == columns),
                 "Expected one value for each of " + std::to_string(columns) + " channels");
     const Tensor out = Tensor::Floats(x.dims());
@@ -88,7 +94,8 @@ class BlockDenseOp : public Kernel {
   BlockMatrix Packed(const Context& context, const Layer& layer, Bound& bound) const {
     const Tensor& w = bound.weights;
     if (w.type() == TF_INT8) return BlockMatrix::Read(w.data<void>(), w.bytes());
-    MKL_REQUIRE(w.dims().size() == 2 && w.size() > 0, "The weights must be a matrix, not " + Show(w.dims()));
+    MKL_REQUIRE(w.dims().size() == 2 && w.size() > 0,
+                "The weights must be a matrix, not " + Show(w.dims()));
     const bool flips = layer.transposed;
     const int64_t depth = w.dims()[flips], columns = w.dims()[!flips];
     const Matrix<float> matrix = {w.data(), depth, columns, flips ? 1 : columns, flips ? depth : 1};
@@ -97,7 +104,8 @@ class BlockDenseOp : public Kernel {
   }
 
   // Adds the layer to those that run together, or runs it if its epilogue needs passes of its own.
-  Bound Bind(const Call& call, const Layer& layer, const Tensor& x, std::vector<BlockLayer>& together) const {
+  Bound Bind(const Call& call, const Layer& layer, const Tensor& x,
+             std::vector<BlockLayer>& together) const {
     const Context& context = call.context();
     Bound bound = {call.Input(layer.weights), {}, {}, {}};
     const BlockMatrix m = Packed(context, layer, bound);
@@ -106,13 +114,16 @@ class BlockDenseOp : public Kernel {
                 "Matrix size-incompatible: " + Show(dims) + " and " + Show({m.depth, m.columns}));
     dims.back() = m.columns;
     const Contraction& contraction = layer.contraction;
-    const Fusion::Args& args = bound.args = contraction.fusion.Read(call, false, layer.first_arg, m.columns);
+    const Fusion::Args& args = bound.args =
+        contraction.fusion.Read(call, false, layer.first_arg, m.columns);
     const Operand in = Operand::Plain(x);
     auto multiply = [&](const Contraction::FusedEpilogue& fused) {
-      return contraction.ByOwnLoops(in, fused, dims, [&](const float* rows, auto epilogue, float* out) {
-        const BlockLayer own = {m, args.scale.data(), epilogue, out};
-        fused.activates ? together.push_back(own) : BlockLayers(context, rows, x.size() / m.depth, {own});
-      });
+      return contraction.ByOwnLoops(
+          in, fused, dims, [&](const float* rows, auto epilogue, float* out) {
+            const BlockLayer own = {m, args.scale.data(), epilogue, out};
+            fused.activates ? together.push_back(own)
+                            : BlockLayers(context, rows, x.size() / m.depth, {own});
+          });
     };
     bound.out = contraction.Run(context, in, args, dims, std::ref(multiply)).tensor;
     return bound;
@@ -122,14 +133,18 @@ class BlockDenseOp : public Kernel {
     Dims heads = y.dims();
     MKL_REQUIRE(heads.back() % size == 0, "The layer's columns are no whole number of heads");
     heads.back() /= size, heads.push_back(size);
-    return Rotated(call.context(), y.As(heads), call.Input(cosines_), call.Input(cosines_ + 1), interleaves_).As(y.dims());
+    return Rotated(call.context(), y.As(heads), call.Input(cosines_), call.Input(cosines_ + 1),
+                   interleaves_)
+        .As(y.dims());
   }
 
   static Tensor Gated(const Context& context, const Tensor& a, const Tensor& b) {
-    MKL_REQUIRE(a.dims() == b.dims(), "Incompatible shapes: " + Show(a.dims()) + " vs. " + Show(b.dims()));
+    MKL_REQUIRE(a.dims() == b.dims(),
+                "Incompatible shapes: " + Show(a.dims()) + " vs. " + Show(b.dims()));
     context.ParallelRanges(a.size(), 1, [&](int64_t i, int64_t end) {
       float* const out = a.data() + i;
-      context.kernels<float>().binary({BinaryKind::kMul, {out, 0, false}, {b.data() + i, 0, false}, out, 1, end - i});
+      context.kernels<float>().binary(
+          {BinaryKind::kMul, {out, 0, false}, {b.data() + i, 0, false}, out, 1, end - i});
     });
     return a;
   }

@@ -38,10 +38,10 @@ class LayerAttributes final : public ListAttributes {
 OpDefinition DenseLayerSpecs::Declare(OpDefinition definition) {
   definition.attributes.insert(
       definition.attributes.end(),
-      {"Tweights: {float, int8} = DT_FLOAT", "layers: int >= 1", "num_args: int >= 0", "layer_args: list(int)",
-       "fused_ops: list(string)", "activation: list(string)", "alpha: list(float)",
-       "transpose_b: list(int)", "stable_weights: list(int)", "algorithm: list(string)",
-       "largest_shift: list(float)"});
+      {"Tweights: {float, int8} = DT_FLOAT", "layers: int >= 1", "num_args: int >= 0",
+       "layer_args: list(int)", "fused_ops: list(string)", "activation: list(string)",
+       "alpha: list(float)", "transpose_b: list(int)", "stable_weights: list(int)",
+       "algorithm: list(string)", "largest_shift: list(float)"});
   return definition;
 }
 
@@ -50,7 +50,8 @@ DenseLayerSpecs::DenseLayerSpecs(const Attributes& attributes, int inputs) {
   for (int64_t own_args : attributes.Ints("layer_args", count, 0)) {
     const int layer = layers.size();
     sources_.push_back(std::make_shared<LayerAttributes>(attributes, layer, args));
-    layers.push_back({Attributes(*sources_.back()), layer % inputs, inputs + layer, inputs + count + args});
+    layers.push_back(
+        {Attributes(*sources_.back()), layer % inputs, inputs + layer, inputs + count + args});
     MKL_REQUIRE(own_args <= attributes.Int("num_args") - args, "num_args is too small");
     args += own_args;
   }

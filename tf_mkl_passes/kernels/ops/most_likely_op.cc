@@ -31,7 +31,8 @@ struct MostLikelyOp : Kernel {
     float top;
     context.kernels<float>().reduce_rows(Reduction::kMax, logits, 0, 1, classes, &top);
     if (!std::isfinite(top)) return 0;  // every probability is NaN
-    return std::find_if(logits, logits + classes - 1, [=](float x) { return top - x <= kTie; }) - logits;
+    return std::find_if(logits, logits + classes - 1, [=](float x) { return top - x <= kTie; }) -
+           logits;
   }
 
   Route Explain(const Question&) const override { return Route::Own("the largest logit"); }

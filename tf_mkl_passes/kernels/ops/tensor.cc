@@ -40,7 +40,8 @@ Tensor Tensor::Of(TF_DataType type, const Dims& dims) {
 }
 
 Tensor Tensor::Lasting(TF_DataType type, const Dims& dims) {
-  return Tensor(TF_AllocateTensor(type, dims.data(), dims.size(), Count(dims) * TF_DataTypeSize(type)));
+  return Tensor(
+      TF_AllocateTensor(type, dims.data(), dims.size(), Count(dims) * TF_DataTypeSize(type)));
 }
 
 bool Tensor::is_exclusive() const {

@@ -10,7 +10,8 @@ namespace {
 
 // NaN if a number is not finite.
 float LargestMagnitude(const Context& context, const Tensor& tensor) {
-  const auto [low, high] = NarrowKernelsFor(context.machine.isa).extent({tensor.data(), nullptr, nullptr, tensor.size()});
+  const auto [low, high] = NarrowKernelsFor(context.machine.isa)
+                               .extent({tensor.data(), nullptr, nullptr, tensor.size()});
   return std::max(-low, high);
 }
 

@@ -22,7 +22,8 @@ struct Entry {
 };
 
 // Kernels that do the same to the same weights share their results. A prompt and the loop after it
-// have such twins, and so do two traces of one function. Never destroyed, as kernels may outlive it.
+// have such twins, and so do two traces of one function. Never destroyed, as kernels may outlive
+// it.
 struct Registry {
   std::mutex mutex;
   std::map<std::string, std::vector<std::weak_ptr<const Entry>>> by_recipe;
@@ -35,7 +36,10 @@ Registry& registry = *new Registry;
 class MemoOp : public Kernel {
  public:
   explicit MemoOp(const Attributes& a)
-      : graph_(a), types_(a.Types("Tout")), matrices_(3 * types_.size(), 0), recipe_(graph_.graph_def()) {
+      : graph_(a),
+        types_(a.Types("Tout")),
+        matrices_(3 * types_.size(), 0),
+        recipe_(graph_.graph_def()) {
     if (a.Ints("matrices").empty()) return;
     matrices_ = a.Ints("matrices", matrices_.size(), 0);
     formats_ = FormatsNamed(a.Strings("formats"));
@@ -68,7 +72,9 @@ class MemoOp : public Kernel {
   }
 
   static bool Fits(const Entry& entry, const Tensors& inputs, int64_t exports) {
-    return entry.exports == exports && std::equal(inputs.begin(), inputs.end(), entry.inputs.begin(), entry.inputs.end(), AreSame);
+    return entry.exports == exports &&
+           std::equal(inputs.begin(), inputs.end(), entry.inputs.begin(), entry.inputs.end(),
+                      AreSame);
   }
 
   std::shared_ptr<const Entry> Find(const Tensors& inputs, int64_t exports) const {
@@ -83,7 +89,9 @@ class MemoOp : public Kernel {
     const std::lock_guard<std::mutex> lock(registry.mutex);
     for (auto at = registry.by_recipe.begin(); at != registry.by_recipe.end();) {
       auto& entries = at->second;
-      entries.erase(std::remove_if(entries.begin(), entries.end(), [](const auto& each) { return each.expired(); }), entries.end());
+      entries.erase(std::remove_if(entries.begin(), entries.end(),
+                                   [](const auto& each) { return each.expired(); }),
+                    entries.end());
       at = entries.empty() ? registry.by_recipe.erase(at) : std::next(at);
     }
     for (const auto& each : registry.by_recipe[recipe_]) {
@@ -94,15 +102,18 @@ class MemoOp : public Kernel {
 
   Tensor Packed(const Context& context, const Tensor& floats, const int64_t* matrix) const {
     const int64_t depth = matrix[0], columns = matrix[1], flips = matrix[2];
-    MKL_REQUIRE(floats.type() == TF_FLOAT && columns > 0 && floats.size() == Count({depth, columns}),
-                "The kept weights do not fit their layer");
+    MKL_REQUIRE(
+        floats.type() == TF_FLOAT && columns > 0 && floats.size() == Count({depth, columns}),
+        "The kept weights do not fit their layer");
     Tensor bytes;
-    PackBlocks(context, {floats.data(), depth, columns, flips ? 1 : columns, flips ? depth : 1}, formats_,
-               [&](int64_t size) { return (bytes = Tensor::Lasting(TF_INT8, {size})).data<void>(); });
+    PackBlocks(
+        context, {floats.data(), depth, columns, flips ? 1 : columns, flips ? depth : 1}, formats_,
+        [&](int64_t size) { return (bytes = Tensor::Lasting(TF_INT8, {size})).data<void>(); });
     return bytes;
   }
 
-  std::shared_ptr<const Entry> Evaluate(const Context& context, const Tensors& inputs, int64_t exports) const {
+  std::shared_ptr<const Entry> Evaluate(const Context& context, const Tensors& inputs,
+                                        int64_t exports) const {
     const auto entry = std::make_shared<Entry>(Entry{inputs, graph_.Run(inputs), exports});
     for (size_t i = 0; i < types_.size(); ++i) {
       Tensor& result = entry->results[i];
@@ -113,7 +124,8 @@ class MemoOp : public Kernel {
     return entry;
   }
 
-  std::shared_ptr<const Entry> Renew(const Context& context, Tensors inputs, int64_t exports) const {
+  std::shared_ptr<const Entry> Renew(const Context& context, Tensors inputs,
+                                     int64_t exports) const {
     const Arena::Scope unplanned(nullptr);  // the entry outlives this run of the program
     bool is_borrowed = false;               // asked first, since an owner may write and then let go
     for (Tensor& input : inputs) {
@@ -156,7 +168,8 @@ class MemoOp : public Kernel {
 
 const OnLoad registration([] {
   OpDefinition definition = StockGraph::Holder("_MklMemo");
-  definition.attributes.insert(definition.attributes.end(), {"matrices: list(int) = []", "formats: list(string) = []"});
+  definition.attributes.insert(definition.attributes.end(),
+                               {"matrices: list(int) = []", "formats: list(string) = []"});
   Register<MemoOp>(definition);
 });
 

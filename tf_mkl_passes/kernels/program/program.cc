@@ -31,7 +31,9 @@ class Program::StepCall final : public Call {
 
   Tensor Take(int index) const override {
     const int value = Value(index);
-    auto count = [=](const std::vector<int>& all) { return std::count(all.begin(), all.end(), value); };
+    auto count = [=](const std::vector<int>& all) {
+      return std::count(all.begin(), all.end(), value);
+    };
     const bool is_last = count(step_.last_uses) && count(step_.inputs) == 1 && frame_[value];
     return is_last ? std::exchange(frame_.values[value], {}) : Input(index);
   }

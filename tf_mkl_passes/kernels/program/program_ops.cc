@@ -27,7 +27,9 @@ class ProgramOp : public Kernel {
 class BodyCall final : public ListCall {
  public:
   BodyCall(const Call& loop, std::vector<Tensor>& state, std::vector<Tensor>& no_outputs)
-      : ListCall(loop.context(), state, no_outputs, &loop), state_(state), carried_(loop.output_count()) {}
+      : ListCall(loop.context(), state, no_outputs, &loop),
+        state_(state),
+        carried_(loop.output_count()) {}
 
   Tensor Take(int index) const override {
     return index < carried_ ? std::exchange(state_[index], {}) : Input(index);

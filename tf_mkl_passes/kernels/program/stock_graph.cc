@@ -54,12 +54,17 @@ class StockGraph::Session {
 };
 
 OpDefinition StockGraph::Holder(const char* name) {
-  return {name, {"inputs: Tin"}, {"outputs: Tout"},
-          {"Tin: list(type) >= 0", "Tout: list(type) >= 1", "graph: string", "checksum: int", "config: string"}};
+  return {name,
+          {"inputs: Tin"},
+          {"outputs: Tout"},
+          {"Tin: list(type) >= 0", "Tout: list(type) >= 1", "graph: string", "checksum: int",
+           "config: string"}};
 }
 
 StockGraph::StockGraph(const Attributes& a)
-    : graph_def_(a.String("graph")), config_(a.String("config")), result_count_(a.Types("Tout").size()) {
+    : graph_def_(a.String("graph")),
+      config_(a.String("config")),
+      result_count_(a.Types("Tout").size()) {
   MKL_REQUIRE(Checksum(graph_def_) == a.Int("checksum"),
               "This op's graph is damaged. Rewrite the model again from its original");
 }
@@ -68,7 +73,8 @@ StockGraph::~StockGraph() = default;
 
 Tensors StockGraph::Run(const Tensors& inputs) const {
   std::unique_lock<std::mutex> lock(mutex_);
-  if (!session_) session_ = std::make_unique<Session>(graph_def_, config_, inputs.size(), result_count_);
+  if (!session_)
+    session_ = std::make_unique<Session>(graph_def_, config_, inputs.size(), result_count_);
   lock.unlock();
   return session_->Run(inputs);
 }
@@ -90,7 +96,9 @@ class StockOpsOp : public Kernel {
     }
   }
 
-  Route Explain(const Question&) const override { return Route::Own("stock ops, which TensorFlow runs"); }
+  Route Explain(const Question&) const override {
+    return Route::Own("stock ops, which TensorFlow runs");
+  }
 
  private:
   const StockGraph graph_;

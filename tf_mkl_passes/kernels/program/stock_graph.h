@@ -1,5 +1,5 @@
-// A graph of stock ops that a kernel holds, and that TensorFlow runs for it in a session of its own.
-// So any op without state can be among them, and its result is TensorFlow's to the last bit.
+// A graph of stock ops that a kernel holds, and that TensorFlow runs for it in a session of its
+// own. So any op without state can be among them, and its result is TensorFlow's to the last bit.
 #pragma once
 
 #include <mutex>

@@ -12,30 +12,35 @@ struct BlockColumns {
   WordVec fields[kBlockDepth];
   Vec scale = {}, zero = {};
 
-  // Tries several scales, starting from the one that just fits the largest weight, and takes the
-  // one with the least squared error. The largest weight goes to the negative side, which has one
-  // more level.
+  // Tries several scales near the one that just fits the largest weight, and refits each to its
+  // levels by least squares. An error counts in proportion to its weight's magnitude: without that,
+  // the best fit clips large weights, and a model's perplexity is worse than under plain rounding.
+  // The largest weight goes to the negative side, which has one more level.
   template <int kBits>
   MKL_INLINE void Round() {
     constexpr float kLevels = 1 << (kBits - 1);
-    constexpr int kTrials = 16;
-    constexpr float kFirst = kBits == 4 ? 8.875f : 128.f, kStep = kBits == 4 ? 0.125f : 0.5f;
-    Vec peak = {}, taint = {}, least_error = Splat(kInfinity);
+    constexpr int kTrials = 8;
+    constexpr float kFirst = kBits == 4 ? 8.75f : 128.f, kStep = kBits == 4 ? 0.25f : 1.f;
+    Vec peak = {}, taint = {}, least_error = Splat(kInfinity), shares[kBlockDepth];
     for (Vec w : weights) peak = Abs(w) > Abs(peak) ? w : peak, taint += w * 0.f;
-    auto level = [](Vec w, Vec inverse) MKL_LAMBDA {
-      return Nearest(Clamp(w * inverse, -kLevels, kLevels - 1));
-    };
+    auto level = [](Vec w, Vec inverse)
+                     MKL_LAMBDA { return Nearest(Clamp(w * inverse, -kLevels, kLevels - 1)); };
     auto inverse_of = [](Vec x) MKL_LAMBDA { return Abs(x) > 1e-37f ? 1.f / x : Vec{}; };
+    const Vec per_peak = inverse_of(peak);  // sums of shares of the peak cannot overflow
+    for (int k = 0; k < kBlockDepth; ++k) shares[k] = weights[k] * per_peak;
     for (int trial = 0; trial < kTrials; ++trial) {
-      const Vec exact = peak / (trial * kStep - kFirst);
-      const Vec step = (Vec)(((WordVec)exact + 0x8000) & 0xffff0000), inverse = inverse_of(step);
-      Vec error = {};
-      for (Vec w : weights) {
-        const Vec miss = w * inverse - level(w, inverse);
-        error += miss * miss;
+      Vec products = {}, squares = {}, error = {};
+      for (Vec x : shares) {
+        const Vec q = level(x, Splat(trial * kStep - kFirst));
+        products += Abs(x) * q * x, squares += Abs(x) * q * q;
       }
-      const Vec relative = step * inverse_of(exact) / (kFirst - trial * kStep);
-      error *= relative * relative;
+      const Vec fitted = peak * (products * inverse_of(squares));
+      const Vec step = (Vec)(((WordVec)fitted + 0x8000) & 0xffff0000);
+      const Vec share = step * per_peak, inverse = inverse_of(share);
+      for (Vec x : shares) {
+        const Vec miss = level(x, inverse) * share - x;
+        error += Abs(x) * miss * miss;
+      }
       scale = error < least_error ? step : scale, least_error = AtMost(least_error, error);
     }
     // Four bits are stored without a sign, for the instructions that multiply bytes.
@@ -84,7 +89,8 @@ struct BlockColumns {
 template <int kBytes>
 MKL_INLINE void StoreUpperBytes(Vec values, uint8_t* out) {
   for (int i = 0; i < kWidth && kBytes > 0; ++i) {
-    __builtin_memcpy(out + i * kBytes, reinterpret_cast<char*>(&values) + 4 * i + 4 - kBytes, kBytes);
+    __builtin_memcpy(out + i * kBytes, reinterpret_cast<char*>(&values) + 4 * i + 4 - kBytes,
+                     kBytes);
   }
 }
 
@@ -94,7 +100,8 @@ bool PackBlock(const float* weights, uint8_t* block) {
   constexpr int kBits = kFormat.bits, kFields = 32 / kBits;
   for (int c = 0; c < kBlockColumns; c += kWidth) {
     BlockColumns columns;
-    for (int k = 0; k < kBlockDepth; ++k) columns.weights[k] = Load(weights + k * kBlockColumns + c);
+    for (int k = 0; k < kBlockDepth; ++k)
+      columns.weights[k] = Load(weights + k * kBlockColumns + c);
     if constexpr (kFormat.rounds()) {
       columns.Round<kBits>();
     } else if (!(kFormat.scale_bytes ? columns.FindLevels() : columns.KeepUpperBits<kBits>())) {

@@ -21,7 +21,7 @@ struct BlockArithmetic {
     if constexpr (kInputBytes == 2) return SignedBytes(words, pass);
     if constexpr (kBits == 4) {
       const int field = pass % 4 * 2 + pass / 4;
-      return (WordVec)__builtin_convertvector((IntVec)(words >> 4 * field & 15), Vec);
+      return (WordVec) __builtin_convertvector((IntVec)(words >> 4 * field & 15), Vec);
     }
     return kBits == 16 ? HalfOf(words, pass) : words;
   }
@@ -68,7 +68,8 @@ struct BlockArithmetic {
   }
 };
 
-// `Rows` rows of the input times `Panels` panels. `totals` has the columns of one row after another.
+// `Rows` rows of the input times `Panels` panels. `totals` has the columns of one row after
+// another.
 template <WeightFormat F, bool kVnni, int Rows, int Panels>
 void BlockTile(const uint8_t* in, const uint8_t* block, int64_t blocks, float* __restrict totals) {
   using A = BlockArithmetic<F, kVnni>;
@@ -159,10 +160,12 @@ void MultiplyBlocksBy(const BlockProduct& p) {
   // quicker when it is read in several places at once.
   constexpr int kPanels = kTiles.kRows < 4 ? 2 : 4;
   const Finisher finisher(p.epilogue);
-  const int64_t tiles = Parts(p.rows, kTiles.kRows), stride = p.blocks * kFormat.input_block_bytes();
+  const int64_t tiles = Parts(p.rows, kTiles.kRows),
+                stride = p.blocks * kFormat.input_block_bytes();
   const int64_t height = p.rows / tiles, taller = p.rows % tiles;
   for (int64_t first = 0, end = 0; first < p.columns; first = end) {
-    const uint8_t* const panel = p.panels + first / kBlockColumns * p.blocks * kFormat.block_bytes();
+    const uint8_t* const panel =
+        p.panels + first / kBlockColumns * p.blocks * kFormat.block_bytes();
     const bool is_wide = p.rows == 1 && first + kPanels * kBlockColumns <= p.columns;
     end = Least(first + (is_wide ? kPanels : 1) * kBlockColumns, p.columns);
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {

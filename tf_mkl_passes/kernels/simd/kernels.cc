@@ -39,6 +39,6 @@ const Kernels<T> Compiled<Isa::MKL_ISA, T>::kKernels = {
     kTile,         Affine,        Unary,    Binary,          Within,      Multiply,     Correlate,
     AddColumnDots, Depthwise,     Pool,     MaxPoolGradient, BlendPixels, Exponentials, Overwrite,
     LayerNorm,     Moments,       SumBags,  Factorize,       FindZeros,   Copy,         ReduceRows,
-    Select,        RunArithmetic, DrawMask, ScoreKeys, MixValues, Rotate, kWinograd};
+    Select,        RunArithmetic, DrawMask, ScoreKeys,       MixValues,   Rotate,       kWinograd};
 
 }  // namespace mkl

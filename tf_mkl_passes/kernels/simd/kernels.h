@@ -346,7 +346,8 @@ struct Kernels {
   // Writes the elements from `begin`, which is a multiple of 4, to `end`.
   void (*draw_mask)(const RandomMask&, int64_t begin, int64_t end, uint8_t* out);
   // Each of `count` queries has a row of scores, or of weights, and those rows are `stride` apart.
-  void (*score_keys)(const CachedRows<T>&, const T* const* queries, int64_t count, T* scores, int64_t stride);
+  void (*score_keys)(const CachedRows<T>&, const T* const* queries, int64_t count, T* scores,
+                     int64_t stride);
   void (*mix_values)(const CachedRows<T>&, const T* weights, int64_t count, int64_t stride, T* out);
   void (*rotate)(const T* in, const T* cosines, const T* sines, int64_t half, T* out);
   const Winograd<T>* winograd;  // in the order of kWinogradTilings

@@ -31,6 +31,8 @@ constexpr Tile kTile = TileFor(Isa::MKL_ISA, kTypeOf<T>);
 
 template <>
 const NarrowKernels CompiledNarrow<Isa::MKL_ISA>::kKernels = {
-    Requantize, ExtentOf, Quantize, Multiply, Depthwise, Maximum, PairUp, WinogradInput, kBlockKernels.by_format};
+    Requantize, ExtentOf,      Quantize,
+    Multiply,   Depthwise,     Maximum,
+    PairUp,     WinogradInput, kBlockKernels.by_format};
 
 }  // namespace mkl

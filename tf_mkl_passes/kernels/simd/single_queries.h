@@ -28,7 +28,8 @@ void ScoreKeysFor(const CachedRows<T>& c, const T* const* queries, T* scores, in
 
 void ScoreKeys(const CachedRows<T>& keys, const T* const* queries, int64_t count, T* scores,
                int64_t stride) {
-  constexpr decltype(&ScoreKeysFor<1>) kLoops[] = {ScoreKeysFor<1>, ScoreKeysFor<2>, ScoreKeysFor<3>};
+  constexpr decltype(&ScoreKeysFor<1>) kLoops[] = {ScoreKeysFor<1>, ScoreKeysFor<2>,
+                                                   ScoreKeysFor<3>};
   for (int64_t q = 0; q < count; q += kQueriesAtATime) {
     kLoops[Least(count - q, kQueriesAtATime) - 1](keys, queries + q, scores + q * stride, stride);
   }
@@ -51,7 +52,8 @@ MKL_INLINE void MixColumns(const CachedRows<T>& c, int64_t column, Lanes lanes, 
   MKL_UNROLL
   for (int q = 0; q < Queries; ++q) {
     MKL_UNROLL
-    for (int v = 0; v < Vectors; ++v) Store(out + q * c.size + column + v * kWidth, sums[q][v], lanes);
+    for (int v = 0; v < Vectors; ++v)
+      Store(out + q * c.size + column + v * kWidth, sums[q][v], lanes);
   }
 }
 
@@ -66,17 +68,21 @@ void MixValuesFor(const CachedRows<T>& c, const T* weights, int64_t stride, T* o
   });
 }
 
-void MixValues(const CachedRows<T>& values, const T* weights, int64_t count, int64_t stride, T* out) {
-  constexpr decltype(&MixValuesFor<1>) kLoops[] = {MixValuesFor<1>, MixValuesFor<2>, MixValuesFor<3>};
+void MixValues(const CachedRows<T>& values, const T* weights, int64_t count, int64_t stride,
+               T* out) {
+  constexpr decltype(&MixValuesFor<1>) kLoops[] = {MixValuesFor<1>, MixValuesFor<2>,
+                                                   MixValuesFor<3>};
   for (int64_t q = 0; q < count; q += kQueriesAtATime) {
-    kLoops[Least(count - q, kQueriesAtATime) - 1](values, weights + q * stride, stride, out + q * values.size);
+    kLoops[Least(count - q, kQueriesAtATime) - 1](values, weights + q * stride, stride,
+                                                  out + q * values.size);
   }
 }
 
 // One head of a rotary embedding. Each product rounds by itself, as TensorFlow's ops do.
 void Rotate(const T* in, const T* cosines, const T* sines, int64_t half, T* out) {
   EachVector(0, half, [&](int64_t c, auto lanes) MKL_LAMBDA {
-    auto times = [&](Vec x, const T* factors) MKL_LAMBDA { return Rounded(x * Load(factors + c, lanes)); };
+    auto times = [&](Vec x, const T* factors)
+                     MKL_LAMBDA { return Rounded(x * Load(factors + c, lanes)); };
     const Vec first = Load(in + c, lanes), second = Load(in + half + c, lanes);
     Store(out + c, times(first, cosines) - times(second, sines), lanes);
     Store(out + half + c, times(second, cosines + half) + times(first, sines + half), lanes);

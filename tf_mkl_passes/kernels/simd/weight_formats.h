@@ -35,11 +35,9 @@ struct FormatTraits {
 
 // In the order of WeightFormat.
 constexpr FormatTraits kWeightFormats[] = {
-    {"int4", 4, 2, 0, 1},
-    {"int8", 8, 2, 0, 2},
+    {"int4", 4, 2, 0, 1},      {"int8", 8, 2, 0, 2},
     {"levels4", 4, 4, 2, 4},  // weights that were rounded to 16 levels before they came
-    {"bfloat16", 16, 0, 0, 4},
-    {"float32", 32, 0, 0, 4},
+    {"bfloat16", 16, 0, 0, 4}, {"float32", 32, 0, 0, 4},
 };
 constexpr int kWeightFormatCount = sizeof kWeightFormats / sizeof *kWeightFormats;
 

@@ -199,7 +199,9 @@ def _merged(x: Pattern, name: str) -> Pattern:
 
     def fits(found: Match) -> list[Match]:
         node = found.bound[name]
-        short, long = sorted(([*map(symbols.usual, sizes.of(v))] for v in (node.inputs[0], node.output)), key=len)
+        short, long = sorted(
+            ([*map(symbols.usual, sizes.of(v))] for v in (node.inputs[0], node.output)), key=len
+        )
         return [found] * (len(long) == 5 and short == [*long[:2], long[2] * long[3], long[4]])
 
     return op("Reshape", x, ANY).named(name).then(fits)
@@ -207,8 +209,12 @@ def _merged(x: Pattern, name: str) -> Pattern:
 
 # Keras writes those two einsums as batched products.
 _FLAT_QUERY = _merged(_moved(_IN_GROUPS, 0, 2, 3, 1, 4), "query")
-_FLAT_SCORES = op("BatchMatMulV2", _FLAT_QUERY, _moved(tensor("k"), 0, 2, 3, 1), adj_x=False, adj_y=False)
-_FLAT_WEIGHTS = _merged(_weights(_merged(_FLAT_SCORES, "scores"), _is_for_all_heads, True), "weights")
+_FLAT_SCORES = op(
+    "BatchMatMulV2", _FLAT_QUERY, _moved(tensor("k"), 0, 2, 3, 1), adj_x=False, adj_y=False
+)
+_FLAT_WEIGHTS = _merged(
+    _weights(_merged(_FLAT_SCORES, "scores"), _is_for_all_heads, True), "weights"
+)
 _FLAT_MIXED = op("BatchMatMulV2", _FLAT_WEIGHTS, _moved(_V, 0, 2, 1, 3), adj_x=False, adj_y=False)
 _GROUP_MIXED |= _moved(_merged(_FLAT_MIXED, "mixed"), 0, 3, 1, 2, 4)
 

@@ -1,4 +1,4 @@
-"""What a decoder needs besides attention: its layers, its prompt's pass and its choice of tokens."""
+"""What a decoder needs besides attention: its layers, its prompt and its choice of tokens."""
 
 from typing import Any
 

@@ -25,12 +25,16 @@ _FROM_THE_END = op(ADDS, _IDS, tensor("count")).kept()
 _WRAPPED = op("SelectV2", op("Less", _IDS, equal_to(0)).kept(), _FROM_THE_END, _IDS).kept()
 _BY_BEAM = op("Reshape", X, ANY).kept().named("split")
 _TABLE = _as_matrix(optional(_BY_BEAM, lambda x: op("BroadcastTo", x, ANY).kept()), "table")
-_TAKEN = op("GatherV2", _TABLE, _as_matrix(_WRAPPED, "ids"), equal_to(1), batch_dims=1).named("node")
+_TAKEN = op("GatherV2", _TABLE, _as_matrix(_WRAPPED, "ids"), equal_to(1), batch_dims=1).named(
+    "node"
+)
 _BACK = op("Transpose", op("Reshape", _TAKEN, ANY).named("unflattened"), constant("order"))
 
 
 @rule("gather-rows", op("Reshape", _BACK, ANY), checks_reshapes=True)
-def gather_of_rows(found: Match, x: Value, split: Node, ids: Value, count: Value, order: np.ndarray) -> Result:
+def gather_of_rows(
+    found: Match, x: Value, split: Node, ids: Value, count: Value, order: np.ndarray
+) -> Result:
     """The same gather on the rows' numbers tells which rows to take, and checks the ids."""
     bound, by_beam = found.bound, sizes.of(split.output)
     assert found.value
@@ -58,13 +62,17 @@ def gather_of_rows(found: Match, x: Value, split: Node, ids: Value, count: Value
     def build(b: Builder) -> Value:
         zero, one = (b.constant(n, np.int32) for n in (0, 1))
         rows = b.gather(b.op("Shape", [x], (x.rank,)), zero, shape=())
-        numbers = b.raw("Range", [zero, rows, one], ops.encode("Range", Tidx=tf.int32), (x.shape or ())[:1])
+        numbers = b.raw(
+            "Range", [zero, rows, one], ops.encode("Range", Tidx=tf.int32), (x.shape or ())[:1]
+        )
         wanted = b.reshape(ids, [-1, beams])  # type: ignore[list-item]
         is_negative = b.op("Less", [wanted, b.constant(0, ids.dtype.as_numpy_dtype)], wanted.shape)  # type: ignore[union-attr]
         choices = [is_negative, b.op("AddV2", [wanted, count], wanted.shape), wanted]
         wrapped = b.op("SelectV2", choices, wanted.shape, T=ids.dtype)
         table = b.reshape(numbers, [-1, beams])  # type: ignore[list-item]
-        taken = b.like(bound["node"], [table, wrapped, one], wanted.shape, Tparams=tf.int32, Taxis=tf.int32)
+        taken = b.like(
+            bound["node"], [table, wrapped, one], wanted.shape, Tparams=tf.int32, Taxis=tf.int32
+        )
         flat = b.reshape(taken, [-1])
         sizes.assign(flat, sizes.of(x)[:1])
         return b.gather(x, flat, shape=x.shape)

@@ -39,7 +39,9 @@ def _start_of_count(value: Value) -> Number | None:
         return 0 if (number(node.inputs[0]), number(node.inputs[2])) == (0, 1) else None
     if value.producer("BroadcastTo") and {*(value.shape or [0])} == {1}:
         return _start_of_count(node.inputs[0])
-    if value.producer("Cast") and value.dtype == tf.float32:  # exact, for any cache that fits memory
+    if (
+        value.producer("Cast") and value.dtype == tf.float32
+    ):  # exact, for any cache that fits memory
         known = sizes.contents(node.inputs[0])
         return known.item() if known is not None and known.size == 1 else None
     if value.producer(*ADDS):
@@ -92,7 +94,9 @@ def row_axis(attention: Node, slot: int) -> int:
 def keeps_rows(node: Node, slot: int, axis: int) -> bool:
     """Whether it only reorders the examples of a cache, as a beam search does."""
     is_gather = node.op == "GatherV2" and slot == 0 and node.inputs[1].rank == 1 and axis > 0
-    return is_gather and axis_of(node.inputs[2], node.output.rank) == 0 and not node.attr("batch_dims")
+    return (
+        is_gather and axis_of(node.inputs[2], node.output.rank) == 0 and not node.attr("batch_dims")
+    )
 
 
 def _is_read_up_to(graph: Graph, cache: Value, index: int, axis: int, position: Number) -> bool:
@@ -118,7 +122,9 @@ def _overwritten(graph: Graph, index: int) -> Overwritten | None:
     known = sizes.contents(starts)
     if known is None or not cache.rank or not cache.rank == row.rank == known.size:
         return None
-    short = [i for i, (a, b) in enumerate(zip(sizes.of(cache), sizes.of(row), strict=True)) if a != b]
+    short = [
+        i for i, (a, b) in enumerate(zip(sizes.of(cache), sizes.of(row), strict=True)) if a != b
+    ]
     if len(short) != 1 or sizes.of(row)[axis := short[0]] != 1:
         return None
     following = graph.sink.inputs[index]
@@ -128,7 +134,9 @@ def _overwritten(graph: Graph, index: int) -> Overwritten | None:
         return None
     if not _is_read_up_to(graph, following, index, axis, position := known[axis]):
         return None
-    for counter, (argument, after) in enumerate(zip(graph.arguments, graph.sink.inputs, strict=True)):
+    for counter, (argument, after) in enumerate(
+        zip(graph.arguments, graph.sink.inputs, strict=True)
+    ):
         if argument.output.shape == () == after.shape and after.dtype == tf.int32:
             now, then = (sizes.contents(each).item() for each in (argument.output, after))  # type: ignore[union-attr]
             if then - now == 1 and isinstance(offset := position - now, int):

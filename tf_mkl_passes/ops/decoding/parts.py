@@ -16,7 +16,7 @@ _REPEATED = repeat(X, "repeat", kept=True)
 
 
 def picked(value: Value) -> tuple[int, int] | None:
-    """The axis and the index, if the value is one entry of its input along an axis of known size."""
+    """The axis and the index, if the value is one entry along an axis of known size."""
     node, shape = value.node, value.node.inputs[0].shape if value.node.inputs else None
     if not shape or node.op not in ("Unpack", "StridedSlice"):
         return None
@@ -65,12 +65,16 @@ def part_of(b: Builder, value: Value, axis: int, index: int) -> Value:
         part = _repeated(b, part_of(b, repeats["x"], axis, index), repeats["repeat"][1])
     elif fill := value.producer("Fill"):
         others = b.constant(np.delete(np.arange(rank), axis), np.int32)
-        part = b.like(fill, [b.gather(fill.inputs[0], others, shape=(rank - 1,)), fill.inputs[1]], None)
+        part = b.like(
+            fill, [b.gather(fill.inputs[0], others, shape=(rank - 1,)), fill.inputs[1]], None
+        )
     else:
         bounds = [b.constant([0] * axis + [n], np.int32) for n in (index, index + 1)]
         masks = dict.fromkeys(("begin_mask", "end_mask"), (1 << axis) - 1)
         inputs = [value, *bounds, b.constant([1] * (axis + 1), np.int32)]
-        part = b.op("StridedSlice", inputs, Index=tf.int32, shrink_axis_mask=1 << axis, **masks)
+        part = b.op(
+            "StridedSlice", inputs, None, Index=tf.int32, shrink_axis_mask=1 << axis, **masks
+        )
     sizes.assign(part, kept)
     return part
 
@@ -80,7 +84,9 @@ def _repeated(b: Builder, x: Value, count: int) -> Value:
     zero, one, times = (b.constant(n, np.int32) for n in (0, 1, count))
     rows = b.gather(b.op("Shape", [x], (x.rank,)), zero, shape=())
     limits = [zero, b.op("Mul", [rows, times], ()), one]
-    numbers = b.raw("Range", limits, {"Tidx": tf.compat.v1.AttrValue(type=tf.int32.as_datatype_enum)}, (None,))
+    numbers = b.raw(
+        "Range", limits, {"Tidx": tf.compat.v1.AttrValue(type=tf.int32.as_datatype_enum)}, (None,)
+    )
     return b.gather(x, b.op("FloorDiv", [numbers, times], (None,)))
 
 

@@ -158,7 +158,11 @@ def _rows_read(b: Builder, start: Value, offset: int, update: Value, axis: int) 
     length = sizes.of(update)[axis]
     if isinstance(length, int):
         return b.op("Minimum", [first, one(length)], ())
-    return b.op("Minimum", [first, b.gather(b.op("Shape", [update], (update.rank,)), one(axis), shape=())], ())
+    return b.op(
+        "Minimum",
+        [first, b.gather(b.op("Shape", [update], (update.rank,)), one(axis), shape=())],
+        (),
+    )
 
 
 def skip_padding(run: Run) -> None:

@@ -20,7 +20,10 @@ _NEAR = 3  # nodes, from a layer to the rotation of its heads
 
 def _halves(first: Value, second: Value, whole: Value) -> bool:
     half, odd = divmod(whole.channels or 1, 2)
-    return not odd and [*map(columns_of, (first, second))] == [(whole, 0, half), (whole, half, half)]
+    return not odd and [*map(columns_of, (first, second))] == [
+        (whole, 0, half),
+        (whole, half, half),
+    ]
 
 
 def _joined(a: Pattern, b: Pattern) -> Pattern:
@@ -41,8 +44,17 @@ def rotary(found: Match, node: Node, x: Value, cosines: Value, sines: Value, joi
     else:
         is_joined = axis_of(join.inputs[2], rank) == rank - 1
     shared = (*sizes.of(x)[:-2], 1, x.channels or 0)
-    fits = is_joined and rank >= 2 and x.dtype == tf.float32 and _halves(parts["first"], parts["second"], x)
-    has_tables = sizes.same(cosines, sines) and sizes.fits_in(cosines, shared) and cosines.channels == x.channels
+    fits = (
+        is_joined
+        and rank >= 2
+        and x.dtype == tf.float32
+        and _halves(parts["first"], parts["second"], x)
+    )
+    has_tables = (
+        sizes.same(cosines, sines)
+        and sizes.fits_in(cosines, shared)
+        and cosines.channels == x.channels
+    )
     near = [x.node]
     for _ in range(_NEAR):
         near += [each.inputs[0].node for each in near[-1:] if each.inputs]
@@ -61,8 +73,17 @@ def interleaved_rotary(found: Match, node: Node) -> Result:
         return None
     if node.attr("axis") not in (-1, whole.rank) or rotation.attr("interleaves"):
         return None
-    is_private = {*reach([rotation], lambda n: () if n is node else n.readers())} <= {rotation, first.node, second.node, node}
-    return (lambda b: b.like(rotation, rotation.inputs, whole.shape, interleaves=True)) if is_private else None
+    is_private = {*reach([rotation], lambda n: () if n is node else n.readers())} <= {
+        rotation,
+        first.node,
+        second.node,
+        node,
+    }
+    return (
+        (lambda b: b.like(rotation, rotation.inputs, whole.shape, interleaves=True))
+        if is_private
+        else None
+    )
 
 
 @rule("gate-last", tensor("factor") * (X * tensor("gate")))
@@ -76,7 +97,9 @@ def gate_last(factor: Value, x: Value, gate: Value) -> Result:
 
 _P = tensor("p", lambda value: value.node.op == "Softmax" and value.dtype == tf.float32)
 _SIGN_BIT = op("BitwiseAnd", op("Bitcast", _P, type=tf.int32), equal_to(-(1 << 31)))
-_IS_NEGATIVE_ZERO = op("LogicalAnd", op("Equal", _P, equal_to(0)), op("Less", _SIGN_BIT, equal_to(0)))
+_IS_NEGATIVE_ZERO = op(
+    "LogicalAnd", op("Equal", _P, equal_to(0)), op("Less", _SIGN_BIT, equal_to(0))
+)
 
 
 @rule("drop-no-op", op("SelectV2", tensor("is_zero"), tensor("", lambda v: v.rank == 0), _P))
@@ -104,7 +127,9 @@ _LOGITS = optional(_PRODUCT, lambda y: op((*ADDS, "BiasAdd"), y, weight("bias"))
 
 
 @rule("slice-before-layer", op("StridedSlice", _LOGITS, ...).named("cut"))
-def slice_before_layer(node: Node, x: Value, w: Value, cut: Node, shift: Node | None, bias: Value) -> Result:
+def slice_before_layer(
+    node: Node, x: Value, w: Value, cut: Node, shift: Node | None, bias: Value
+) -> Result:
     """A decoder computes the logits of every position, and reads only those of the last."""
     if node.in_training or w.rank != 2 or not all(each.is_constant for each in cut.inputs[1:]):
         return None
@@ -113,7 +138,9 @@ def slice_before_layer(node: Node, x: Value, w: Value, cut: Node, shift: Node | 
         index.pop()
     result = cut.output
     keeps_columns = len(index) < (x.rank or 0) and ... not in index and None not in index
-    is_plain = not shift or (bias.shape == (result.channels,) and shift.attr("data_format", "NHWC") == "NHWC")
+    is_plain = not shift or (
+        bias.shape == (result.channels,) and shift.attr("data_format", "NHWC") == "NHWC"
+    )
     if shapes.size(result) and shapes.size(result) == shapes.size(node.output):
         return None
     if not (keeps_columns and is_plain and result.shape and len(result.shape) >= 2):

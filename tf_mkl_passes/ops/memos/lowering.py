@@ -46,7 +46,9 @@ def _graph_def(
     numbers = {node: i for i, node in enumerate(dict.fromkeys([*constants, *nodes]))}
     names |= {v: f"op_{i}:{v.index}" for node, i in numbers.items() for v in node.outputs}
     for node, number in numbers.items():
-        proto = graph_def.node.add(name=f"op_{number}", op=node.op, input=map(names.get, node.inputs))
+        proto = graph_def.node.add(
+            name=f"op_{number}", op=node.op, input=map(names.get, node.inputs)
+        )
         proto.input.extend(f"^op_{numbers[each]}" for each in node.controls if each in numbers)
         # Stored graphs leave out defaults, so that an older TensorFlow can run them.
         for key, value in node.attrs.items():
@@ -59,13 +61,13 @@ def _graph_def(
     ends = [f"^op_{numbers[n]}" for n in nodes if (n.op == "Merge" if is_lowered else n.is_root)]
     for i, value in enumerate(results):
         attrs = ops.encode("Identity", T=value.dtype)
-        graph_def.node.add(name=f"result_{i}", op="Identity", input=[names[value], *ends], attr=attrs)
+        graph_def.node.add(
+            name=f"result_{i}", op="Identity", input=[names[value], *ends], attr=attrs
+        )
     return graph_def
 
 
-def _holder(
-    b: Builder, op: str, nodes: Sequence[Node], library: Sequence[Any] = ()
-) -> Replacement:
+def _holder(b: Builder, op: str, nodes: Sequence[Node], library: Sequence[Any] = ()) -> Replacement:
     """The nodes are in order of execution."""
     inside = {*nodes}
     read = [value for node in nodes for value in node.inputs]

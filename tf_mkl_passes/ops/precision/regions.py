@@ -47,7 +47,8 @@ class Regions:
         self.layers = [
             node
             for node in nodes
-            if _is_layer(node) and (is_asked or (self._came_narrow(node) and not is_kept_exact(run, node)))
+            if _is_layer(node)
+            and (is_asked or (self._came_narrow(node) and not is_kept_exact(run, node)))
         ]
         self.refused = {node: why for node in self.layers if (why := self._obstacle(node))}
         self._candidates = set(self.layers) - self.refused.keys()
@@ -116,7 +117,11 @@ class Regions:
                 "variable-weights",
                 "its weights can change, so they would be quantized again on each call",
             )
-        if self._type == "int8" and not node.generates and lowering.depth(layers[0]) > lowering.DEEPEST_PRODUCT:
+        if (
+            self._type == "int8"
+            and not node.generates
+            and lowering.depth(layers[0]) > lowering.DEEPEST_PRODUCT
+        ):
             return Decline("unsupported", "its sums could overflow 32 bits")
         if self.key(node) in self._calibration.kept:
             return Decline("max-error", "it is among the layers that move the outputs most")

@@ -138,5 +138,7 @@ def carry_in_float32(draft: Draft) -> None:
         wide.argument.shape = slot.argument.shape
         draft.set_next(wide, b.cast(draft.next_of(slot), tf.float32))
         attrs = ops.encode("Cast", SrcT=tf.float32, DstT=tf.bfloat16)
-        draft.engine.reroute(slot.argument.uses, b.raw("Cast", [wide.argument], attrs, slot.argument.shape))
+        draft.engine.reroute(
+            slot.argument.uses, b.raw("Cast", [wide.argument], attrs, slot.argument.shape)
+        )
         draft.retire(slot, lambda b, wide=wide: b.cast(_last(wide, b), tf.bfloat16))  # type: ignore[misc]

@@ -56,7 +56,9 @@ class Draft:
         if first.shape is not None:
             known = sizes.of(first)
             self._symbols |= {n: symbols.fresh() for n in known if n not in self._symbols}
-            sizes.assign(node.output, [n if isinstance(n, int) else self._symbols[n] for n in known])
+            sizes.assign(
+                node.output, [n if isinstance(n, int) else self._symbols[n] for n in known]
+            )
         self.slots.append(slot := Slot(first, node.output))
         self.graph.sink.add_input(node.output)
         return slot
@@ -79,7 +81,7 @@ class Draft:
         slot.last = last
 
     def infer_shapes(self) -> None:
-        """Starts from the shapes before the loop, and forgets each size that an iteration may change.
+        """Starts from the shapes before the loop, and forgets each size that may change in it.
 
         What is left holds by induction.
         """
@@ -122,7 +124,7 @@ class Draft:
         node.bodies, parts["body"].is_loop_body = parts, True
         for slot, value in zip(self.slots, node.outputs, strict=True):
             value.shape = slot.argument.shape
-            slot.last = lambda b, value=value: value  # type: ignore[misc]
+            slot.last = lambda b, value=value: value
         return node
 
     def _function(self, results: Sequence[Value], checks: Iterable[Node]) -> Graph:

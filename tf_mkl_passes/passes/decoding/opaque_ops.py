@@ -44,7 +44,9 @@ def lowered_conditionals(nodes: Iterable[Node]) -> list[list[Node]]:
     return found
 
 
-def _opaque(draft: Draft, nodes: Sequence[Node], library: Sequence[Any], checks: bool, b: Builder) -> Replacement:
+def _opaque(
+    draft: Draft, nodes: Sequence[Node], library: Sequence[Any], checks: bool, b: Builder
+) -> Replacement:
     node, _ = replacement = stock_ops(b, nodes, library)
     # No analysis can see what the ops inside do with a rounding error.
     needs = [(VALUES | ZEROS).value] * len(node.inputs)
@@ -68,7 +70,9 @@ def set_apart(draft: Draft, module: Module) -> None:
         is_light = all(is_plain(node) and node.op not in PRODUCTS for node in inner)
         require(is_known and is_light, "it has a conditional with a product or a side effect")
         checks = any(node.op == "Assert" for node in inner)
-        build = functools.partial(_opaque, draft, nodes, [*map(module.definitions.get, names)], checks)
+        build = functools.partial(
+            _opaque, draft, nodes, [*map(module.definitions.get, names)], checks
+        )
         made = draft.engine.replace("loop", nodes, build, takes_name=False, keeps_effects=True)
         require(made is not None, "one of its conditionals cannot be set apart")
     draft.engine.prune([*draft.graph.nodes.values()])

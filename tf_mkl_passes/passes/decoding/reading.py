@@ -4,23 +4,16 @@ The draft writes no variable, and so needs control edges only inside conditional
 the loop assigns, such as a sampler's seed, is carried instead.
 """
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from ...analysis.exactness import INPUT_NEEDS, VALUES, ZEROS
 from ...graph import ops, shapes
 from ...graph.effects import FORWARDS_HANDLE
-from ...graph.families import BRANCHES, PRODUCTS
 from ...graph.ir import Graph, Node, Value
-from ...graph.module import Module
 from ...graph.walks import reach
-from ...ops.memos.lowering import stock_ops
-from ...rewriting.builder import Builder
-from ...rewriting.engine import Replacement
 from ...rewriting.loop_forms import Loop
 from ...rewriting.refusals import require
 from ...targets import blocked
@@ -45,7 +38,9 @@ class Reader:
         self._outer: dict[Value, Slot] = {}
         # A function's argument may know what its variable holds, where the caller does not.
         handles = [each for each in loop.variables if each.first.dtype == tf.resource]
-        self._held = {v.first: shapes.held_by(v.first) or shapes.held_by(v.seen[-1]) for v in handles}
+        self._held = {
+            v.first: shapes.held_by(v.first) or shapes.held_by(v.seen[-1]) for v in handles
+        }
         self.carried: dict[Value, Slot] = {}  # by the value after the loop
         self.assigned: dict[Value, Slot] = {}  # by the variable's handle, outside the loop
 
@@ -126,7 +121,9 @@ class Reader:
             return copy.outputs[source.index]
         require(value.dtype not in (None, tf.variant, tf.string), "it reads a list or text")
         if value not in self._outer:
-            self._outer[value] = self._draft.add(value, self._held.get(value) or shapes.held_by(value))
+            self._outer[value] = self._draft.add(
+                value, self._held.get(value) or shapes.held_by(value)
+            )
         return self._outer[value].argument
 
     def _add(self, node: Node, inputs: Sequence[Value]) -> Node:
@@ -163,7 +160,10 @@ class Reader:
 
     def _small_table(self, gather: Node, handle: Value) -> Value | None:
         dtype, shape = shapes.held_by(handle) or (None, None)
-        if gather.attr("batch_dims") or math.prod(n or math.inf for n in shape or [0]) > _SMALL_TABLE:
+        if (
+            gather.attr("batch_dims")
+            or math.prod(n or math.inf for n in shape or [0]) > _SMALL_TABLE
+        ):
             return None
         b = self._draft.engine.builder(gather)
         return b.raw(_READ, [handle], ops.encode(_READ, dtype=dtype), shape)

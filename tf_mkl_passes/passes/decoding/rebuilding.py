@@ -95,7 +95,7 @@ def _rebuild(module: Module, run: Run, loop: Loop, draft: Draft) -> None:
 
 
 def _build(module: Module, loop: Loop, draft: Draft, reader: Reader, b: Builder) -> Replacement:
-    node = done = draft.finish(b, module)
+    done = draft.finish(b, module)
     for handle, slot in reader.assigned.items():
         assert slot.last
         for earlier in (each for old in loop.nodes for each in old.controls):
@@ -108,8 +108,8 @@ def _build(module: Module, loop: Loop, draft: Draft, reader: Reader, b: Builder)
     values = {}
     for variable in loop.variables:
         if (last := variable.last) and last.uses:
-            slot = reader.carried.get(last)
-            result = slot.last(b) if slot and slot.last else variable.first
+            own = reader.carried.get(last)
+            result = own.last(b) if own and own.last else variable.first
             # Whatever follows the loop must still wait for all of it.
             values[last] = b.node("Identity", [result], ops.encode("Identity", T=last.dtype)).output
             b.wait_for(values[last].node, done)

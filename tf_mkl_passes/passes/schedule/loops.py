@@ -97,12 +97,13 @@ class _Inside:
         """Only a rebuilt loop has checks, and control edges that order its steps."""
         steps: dict[Node, None] = {}
         is_ordered = any(each.is_rebuilt for each in self._loop.anchor.bodies.values())
-        stack: list[tuple[Value | Node, bool]] = [(x, False) for x in [*checks, *results][::-1]]
+        ends: list[Value | Node] = [*checks, *results]
+        stack = [(each, False) for each in reversed(ends)]
         while stack:
             item, has_inputs = stack.pop()
             node = item.node if isinstance(item, Value) else item
             if item in self._variables:
-                self.read.add(item)  # type: ignore[arg-type]
+                self.read.add(item)
             elif has_inputs:
                 steps[node] = None
             elif self._is_weight(node):

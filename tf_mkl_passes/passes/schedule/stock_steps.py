@@ -32,9 +32,8 @@ def enclose(run: Run) -> None:
     groups: dict[int, list[Node]] = defaultdict(list)
     for node in graph.ordered() if graph.is_rebuilt else ():
         level = max(map(levels.__getitem__, node.producers()), default=0)
-        if node.op in (*LIBRARY_OPS, UPDATE_SLICE) and not why_not_a_step(graph, node):
-            level += level % 2
-        elif _is_input(node):
+        is_kernel = node.op in (*LIBRARY_OPS, UPDATE_SLICE) and not why_not_a_step(graph, node)
+        if is_kernel or _is_input(node):
             level += level % 2
         elif why_not_a_step(graph, node):
             level += 1 - level % 2

@@ -34,7 +34,11 @@ def _key(node: Node) -> Hashable:
 def _is_pure(node: Node) -> bool:
     is_control_flow = node.op in ("Enter", "Exit", "NextIteration", "LoopCond")
     has_call = next(ops.called_functions(node.attrs), None) is not None
-    return len(node.outputs) == 1 and bool(node.inputs) and not (node.is_root or is_control_flow or has_call)
+    return (
+        len(node.outputs) == 1
+        and bool(node.inputs)
+        and not (node.is_root or is_control_flow or has_call)
+    )
 
 
 def _merge(run: Run, nodes: Iterable[Node]) -> None:
