@@ -9,7 +9,6 @@ from narrow_helpers import INT8, error, written
 
 import tf_mkl_passes as mkl
 from tf_mkl_passes.kernels import plans
-from tf_mkl_passes.targets import registry
 
 pytestmark = pytest.mark.blocked
 L = keras.layers
@@ -182,8 +181,8 @@ def test_mixed_bfloat16_runs_on_the_kernels(freeze, emulated, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:bfloat16 ops stay stock")
-def test_weights_that_are_stored_in_bfloat16_are_not_widened():
+def test_weights_that_are_stored_in_bfloat16_stay_that_size():
     w = tf.Variable(tf.cast(weights(8, 4), tf.bfloat16))
     result = check(lambda x: tf.cast(x, tf.bfloat16) @ w, data(3, 8))
-    assert not result.ops["_MklDense"]
-    assert registry.multiplies_bfloat16() or result.refused("MatMul") == {"cpu"}
+    (layer,) = result.nodes("Dense")
+    assert (layer.op, layer.attr["formats"].list.s[0]) == ("_MklBlockDense", b"bfloat16")

@@ -133,7 +133,7 @@ def test_settings_that_do_not_go_together():
     for start in (mkl.function, mkl.enable):
         with pytest.raises(mkl.Error, match="max_error needs calibration samples"):
             start(config=budget)
-    with pytest.raises(mkl.Error, match="int8 and bfloat16"):
+    with pytest.raises(mkl.Error, match="int8, int4 and bfloat16"):
         mkl.function(calibration=samples(2))
     for value in (-1, True, "0.1", float("nan")):
         with pytest.raises(mkl.Error, match="max_error must be"):

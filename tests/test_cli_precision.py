@@ -124,5 +124,5 @@ def test_bad_samples_write_nothing(arrays, message, tmp_path):
 def test_options_that_do_not_go_together(calibration, tmp_path):
     command = ["rewrite", write_frozen(tmp_path / "in.pb"), "-o", tmp_path / "out.pb"]
     assert "needs calibration" in cli(*command, *INT8, "--max-error", 0.1, status=2)
-    assert "int8 and bfloat16" in cli(*command, *calibration, status=2)
+    assert "int8, int4 and bfloat16" in cli(*command, *calibration, status=2)
     cli(*command[:3], calibration[1], "--force", *INT8, *calibration, status=2)

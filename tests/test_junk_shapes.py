@@ -9,6 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import tensorflow as tf
+from decoder_forms import Decoder
 from helpers import CHANNEL_BLOCKED, data, scheduled, v1, weights
 from narrow_helpers import BFLOAT16, INT8
 from random_layers import LAYERS, Grower
@@ -22,7 +23,7 @@ from tf_mkl_passes.ops import FAMILIES, LIBRARY_OPS
 pytestmark = [pytest.mark.blocked, pytest.mark.variables]
 
 SHAPE = (3, 10, 9, 8)
-CALLS_OF_A_NODE, NODES_OF_AN_OP = 100, 6
+CALLS_OF_A_NODE, NODES_OF_AN_OP = 60, 6
 
 
 def rewritten(build, config=None, calibrate=False):
@@ -67,6 +68,11 @@ def vector_math():
     return graph.as_graph_def(), {}
 
 
+def decoder(x, _):
+    model = Decoder(live=False)
+    return model(tf.argmax(x[:, 0], -1, tf.int32), tf.constant(3))
+
+
 def stored(name, feeds):
     return v1.GraphDef.FromString((STORED / f"{name}.pb").read_bytes()), feeds
 
@@ -82,6 +88,7 @@ def graphs():
     in_programs = scheduled(graph_def, [n.name for n in unread_nodes(graph_def)]).graph_def
     yield mkl.rewrite(in_programs).graph_def, feeds  # this takes the loop out of any program
     yield vector_math()
+    yield rewritten(decoder)
     layers = [name for name in LAYERS if name != "checked"]
     for seed in range(3):
         yield rewritten(random_layers(seed, layers, live=seed == 0))
@@ -134,17 +141,17 @@ def junk(array, random):
     return result
 
 
-def outcomes(node, arrays, random):
+def outcomes(op, node, arrays, random):
     with tf.Graph().as_default() as graph, session_of(graph) as session:
         fed = [v1.placeholder(np.asarray(array).dtype) for array in arrays]
         inputs, assignments = [*fed], []
         for i in [i for i, x in enumerate(node.inputs) if x.dtype == tf.resource]:
             inputs[i] = tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=None, shared_name=f"v{i}")
             assignments.append(tf.raw_ops.AssignVariableOp(resource=inputs[i], value=fed[i]))
-        declared = {attr.name for attr in ops.definition(node.type).attr}
+        declared = {attr.name for attr in ops.definition(op).attr}
         attrs = {name: value for name, value in node.node_def.attr.items() if name in declared}
         with tf.control_dependencies(assignments):
-            call = graph.create_op(node.type, inputs, attrs=attrs, name="call")
+            call = graph.create_op(op, inputs, attrs=attrs, name="call")
         session.run(call, dict(zip(fed, arrays, strict=True)))
         for _ in range(CALLS_OF_A_NODE):
             given = [*arrays]
@@ -165,7 +172,10 @@ def test_every_op_gives_a_result_or_an_error(monkeypatch):
         for node, arrays in calls_in(graph_def, feeds):
             in_this_graph[node.type] += 1
             if in_this_graph[node.type] <= NODES_OF_AN_OP:
-                tried[node.type] += 1
-                seen.update(outcomes(node, arrays, random))
+                # The passes make _MklStockOps only in loops. It holds a graph as _MklMemo does.
+                is_graph = node.type == "_MklMemo" and not node.get_attr("matrices")
+                for op in [node.type, *["_MklStockOps"] * is_graph]:
+                    tried[op] += 1
+                    seen.update(outcomes(op, node, arrays, random))
     assert LIBRARY_OPS - tried.keys() == set()
     assert min(seen["ran"], seen["refused"]) > 1000

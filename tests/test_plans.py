@@ -242,6 +242,10 @@ def test_every_op_is_described_without_any_shape():
     whole = {node.op: node for node in v1.GraphDef.FromString(stored).node}
     whole = {op: whole[op] for op in ("_MklFusion", "_MklFusedAttention", "_MklMemo")}
     whole[DENSE] = dense(None, None).node
+    whole["_MklStockOps"] = v1.NodeDef(op="_MklStockOps", attr=whole["_MklMemo"].attr)
+    decoder = (Path(__file__).with_name("stored") / "decoder_int8.pb").read_bytes()
+    steps = programs.with_steps([*v1.GraphDef.FromString(decoder).node])
+    whole["_MklBlockDense"] = next(node for node in steps if node.op == "_MklBlockDense")
     for op in LIBRARY_OPS - holders:
         node = whole.get(op) or v1.NodeDef(
             op=op, attr=ops.encode(op, T=tf.float32, **least(op) | required.get(op, {}))

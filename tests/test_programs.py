@@ -144,9 +144,14 @@ def test_a_loop_of_kernels_is_one_op(freeze):
     assert our_ops(nodes)["_MklLoop"] == 1 and not any("While" in node.op for node in nodes)
 
 
-def test_a_loop_with_a_stock_op_stays_and_the_report_says_why():
-    first, second = dense(8, 8), dense(8, 8)
-    report = check(repeated(lambda h: tf.sin(second(first(h))), lambda x: 3), data(2, 8)).report
+def test_a_loop_with_a_stock_op_is_one_op_only_if_it_has_dense_layers():
+    first, second, x = dense(8, 8), dense(8, 8), tf.constant(data(2, 8))
+    function = mkl.function(fn := repeated(lambda h: tf.sin(second(first(h))), lambda x: 3))
+    assert_same(fn(x), function(x))
+    nodes = [*programs.with_steps(function.get_concrete_function(x).function_def.node_def)]
+    assert our_ops(nodes)["_MklLoop"] == our_ops(nodes)["_MklStockOps"] == 1
+    step = lambda h: tf.sin(tf.nn.softmax(tf.nn.softmax(h)))  # noqa: E731
+    report = check(repeated(step, lambda x: 3), x).report
     assert report.programs and any("a Sin" in split.text for split in report.splits)
 
 

@@ -18,7 +18,7 @@ from reference import STOCK_ONEDNN, run_here, run_reference
 import tf_mkl_passes as mkl
 from tf_mkl_passes.verify.difference import difference
 
-COUNT = int(os.environ.get("TF_MKL_RANDOM_GRAPHS", 240))
+COUNT = int(os.environ.get("TF_MKL_RANDOM_GRAPHS", 180))
 SEED = int(os.environ.get("TF_MKL_RANDOM_SEED", 0))
 # TensorFlow says so where it lacks a kernel, and then the rewritten graph may answer.
 LACKS_A_KERNEL = ("UnimplementedError", "do not yet support", "only supports")

@@ -143,6 +143,8 @@ def _like(stock: Any) -> Any:
 def _import(stock: Any, body: Body) -> Any:
     old, graph = stock.graph, _like(stock)
     definitions = {f.signature.name: f for f in body.graph_def.library.function}
+    for name in sorted(body.new_names.keys() - old._functions.keys()):  # those of rebuilt loops
+        graph._add_function(runtime.add_function(definitions[body.new_names[name]], None))
     for name, function in old._functions.items():
         if name in body.new_names:
             function = runtime.add_function(

@@ -13,13 +13,17 @@ def _decode(x: Any, w: Any) -> Any:
 
     def step(i: Any, ids: Any) -> Any:
         y = tf.reshape(tf.gather(table, ids) @ weights, [3, 2, 8]) * 2
-        turn = tf.cast(i, tf.float32) * angles
+        turn = tf.cast(i + 1, tf.float32) * angles
         y = y * tf.cos(turn) + tf.concat([-y[..., 4:], y[..., :4]], -1) * tf.sin(turn)
         logits = tf.matmul(y[:, 0] + y[:, 1], table, transpose_b=True)
         return i + 1, tf.argmax(tf.nn.softmax(logits), -1, tf.int32)
 
-    first = tf.argmax(x[:, 0, 0], -1, tf.int32)
-    return tf.cast(tf.while_loop(lambda i, ids: i < 3, step, (0, first))[1], tf.float32)
+    def checked_step(i: Any, ids: Any) -> Any:
+        with tf.control_dependencies([tf.Assert(i > 0, [i])]):
+            return step(tf.identity(i), ids)
+
+    first = step(tf.constant(0), tf.argmax(x[:, 0, 0], -1, tf.int32))
+    return tf.cast(tf.while_loop(lambda i, ids: i < 3, checked_step, first)[1], tf.float32)
 
 
 FAMILY = Family(

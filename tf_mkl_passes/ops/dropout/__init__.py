@@ -10,7 +10,7 @@ from . import rules
 
 def _dropout(x: Any, w: Any) -> Any:
     seed = tf.cast(x[0, 0, 0, :2] > 0, tf.int32)
-    return tf.nn.experimental.stateless_dropout(x, 0.3, seed, "philox")
+    return tf.random.stateless_uniform(x.shape, seed, alg="philox") >= 0.3
 
 
 FAMILY = Family(

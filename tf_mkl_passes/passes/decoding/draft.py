@@ -36,7 +36,7 @@ class Draft:
         self.engine = Engine(self.graph)
         self.slots: list[Slot] = []
         self._symbols: dict[Number, Number] = {}  # for the unknown sizes before the loop
-        self.graph.sink.add_input(self.builder().constant(False))
+        self.engine.append_inputs(self.graph.sink, [self.builder().constant(False)])
 
     def builder(self) -> Builder:
         return self.engine.builder(Node("loop", "NoOp", {}))
@@ -60,7 +60,7 @@ class Draft:
                 node.output, [n if isinstance(n, int) else self._symbols[n] for n in known]
             )
         self.slots.append(slot := Slot(first, node.output))
-        self.graph.sink.add_input(node.output)
+        self.engine.append_inputs(self.graph.sink, [node.output])
         return slot
 
     def next_of(self, slot: Slot) -> Value:
