@@ -69,8 +69,7 @@ def vector_math():
 
 
 def decoder(x, _):
-    model = Decoder(live=False)
-    return model(tf.argmax(x[:, 0], -1, tf.int32), tf.constant(3))
+    return Decoder(live=False)(tf.argmax(x[:, 0], -1, tf.int32), tf.constant(3))
 
 
 def stored(name, feeds):
@@ -88,7 +87,7 @@ def graphs():
     in_programs = scheduled(graph_def, [n.name for n in unread_nodes(graph_def)]).graph_def
     yield mkl.rewrite(in_programs).graph_def, feeds  # this takes the loop out of any program
     yield vector_math()
-    yield rewritten(decoder)
+    yield rewritten(decoder, mkl.Config(precision="int4"))
     layers = [name for name in LAYERS if name != "checked"]
     for seed in range(3):
         yield rewritten(random_layers(seed, layers, live=seed == 0))
