@@ -27,6 +27,12 @@ def compared(function, inputs, **options):
     return Rewritten(result.graph_def, result.report)
 
 
+def assert_decodes_on_our_kernels(fast, inputs):
+    before = plans.runs()
+    fast(*inputs)
+    assert {"block product", "attention in place"} <= {*(plans.runs() - before)}
+
+
 def repeated(step, first):
     return tf.while_loop(lambda i, x: i < 4, lambda i, x: (i + 1, step(x)), (0, first))[1]
 
@@ -75,6 +81,7 @@ def test_weights_that_are_not_finite():
         for value in (np.nan, np.inf, 0.0):
             model.w[name][3, 5].assign(value)
             assert_same(stock(*model.inputs()), fast(*model.inputs()))
+    assert_decodes_on_our_kernels(fast, model.inputs())
 
 
 def test_any_batch_and_requests_that_stock_refuses():
@@ -90,12 +97,13 @@ def test_any_batch_and_requests_that_stock_refuses():
             with pytest.raises(tf.errors.InvalidArgumentError):
                 function(*inputs)
     assert_same(stock(ids, known), fast(ids, known))
+    assert_decodes_on_our_kernels(fast, (ids, known))
 
 
 def test_weights_that_another_thread_updates():
     model, done = Decoder(), threading.Event()
     (stock, fast), inputs, forms = both(model), model.inputs(), [weights(40, 24), weights(40, 24)]
-    fast(*inputs)
+    assert_decodes_on_our_kernels(fast, inputs)
 
     def update():
         while not done.is_set():
@@ -198,6 +206,7 @@ def test_only_the_logits_that_are_read_are_computed():
 def test_the_strict_config_keeps_every_row_and_float32_weights():
     model = Decoder()
     result = compared(model, model.inputs(), config="strict")
+    assert result.ops["_MklDense"]
     assert not result.report.simplifications["skip-padding"] and not result.ops["_MklBlockDense"]
 
 

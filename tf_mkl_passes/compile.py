@@ -135,7 +135,8 @@ def _lower(
 
     # What a rebuilt loop leaves unread is known only after its body's phases, so it goes first.
     for graph in sorted(graphs, key=lambda graph: not graph.is_rebuilt):
-        if graph.name in was_called - is_called and not graph.is_rebuilt:  # inlined or fused
+        is_dropped = graph.name in was_called and graph.name not in is_called  # inlined or fused
+        if is_dropped and not graph.is_rebuilt:
             module.retire(graph)
             continue
         if reason := barred.get(graph.name):

@@ -16,7 +16,7 @@ from ..graph.families import INTEGER_PRODUCT, MATMULS, UPDATE_SLICE
 from ..graph.ir import Graph, Node, Value
 from ..graph.walks import reach
 
-_PRODUCTS = (*MATMULS, "_FusedMatMul", "Einsum", INTEGER_PRODUCT)
+DENSE_PRODUCTS = (*MATMULS, "_FusedMatMul", "Einsum", INTEGER_PRODUCT)
 _MAKES_TOKENS = (UPDATE_SLICE, *"ArgMax TopKV2 Multinomial StatelessMultinomial".split())
 _ORDERS = ("Greater", "GreaterEqual", "Less", "LessEqual")
 _MOST_ROWS, _SMALLEST_WEIGHTS = 64, 256
@@ -38,7 +38,7 @@ def _layers(graph: Graph, handles: Mapping[Value, Value]) -> dict[Node, Sources]
             sources[node] = frozenset([handles.get(handle, handle).before(*FORWARDS_HANDLE)])
         elif operands and None not in operands and not ops.has_effects(node.op):
             sources[node] = frozenset().union(*filter(None, operands))
-        elif node.op in _PRODUCTS and operands[1:] and operands[1]:
+        elif node.op in DENSE_PRODUCTS and operands[1:] and operands[1]:
             layers[node] = operands[1]
     return layers
 
@@ -68,10 +68,10 @@ def _is_triangle(node: Node) -> bool:
     if len(shape) < 2 or 1 in shape[-2:]:
         return False
     if node.op in _ORDERS:
+        if not all(x.shape and 1 in (1, *x.shape)[-2:] for x in node.inputs):
+            return False
         inputs = reach(node.data_producers(), Node.data_producers)
-        return all(x.rank and 1 in (1, *x.shape)[-2:] for x in node.inputs) and any(  # type: ignore[misc]
-            each.op in ("Range", "Cumsum") or each.is_weight for each in inputs
-        )
+        return any(each.op in ("Range", "Cumsum") or each.is_weight for each in inputs)
     if node.op == "Const" and shape[-1] == shape[-2] and node.output.dtype != tf.string:
         matrix = node.array.reshape(-1, *node.array.shape[-2:])[:1]
         hidden = matrix == matrix[:, :1, -1:]
@@ -82,10 +82,12 @@ def _is_triangle(node: Node) -> bool:
 def mark_causal(graph: Graph) -> None:
     """Marks every layer of a language model that is run on whole sequences."""
     nodes = graph.nodes.values()
-    softmaxes = [node for node in nodes if node.op == "Softmax"]
     if any(node.generates for node in nodes):
         return
-    before = reach(softmaxes, lambda node: () if node.op in _PRODUCTS else node.data_producers())
+    softmaxes = [node for node in nodes if node.op == "Softmax"]
+    before = reach(
+        softmaxes, lambda node: () if node.op in DENSE_PRODUCTS else node.data_producers()
+    )
     if any(map(_is_triangle, before)):
         for node in _layers(graph, {}):
             node.generates = True

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from ...analysis import generation, training
 from ...graph import folding, ops
-from ...graph.families import MATMULS
 from ...graph.ir import Graph, Node
 from ...graph.module import Module
 from ...ops import KERNEL_OPS
@@ -29,7 +28,6 @@ from .draft import Draft
 from .reading import Reader
 
 RULE = "decoding-loop"
-_PRODUCTS = (*MATMULS, "_FusedMatMul", "Einsum", "BatchMatMulV3")
 
 
 def _is_wanted(loop: Loop) -> bool:
@@ -37,7 +35,7 @@ def _is_wanted(loop: Loop) -> bool:
     names = {node.op for node in loop.body}
     has_lists = any(each.first.dtype == tf.variant for each in loop.variables)
     is_new = names.isdisjoint(KERNEL_OPS) and not any(map(training.is_backward, loop.body))
-    return is_new and not has_lists and not names.isdisjoint(_PRODUCTS)
+    return is_new and not has_lists and not names.isdisjoint(generation.DENSE_PRODUCTS)
 
 
 def loops_in(graph: Graph) -> list[Node]:
