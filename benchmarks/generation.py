@@ -4,8 +4,11 @@ It needs keras-hub's own Keras on the path, as `make bench` arranges.
 """
 
 import argparse
+import ctypes
 import functools
+import gc
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -86,6 +89,23 @@ def speed(model: Any, checkpoint: Path, options: argparse.Namespace, folder: Pat
                 raise SystemExit("the tokens are not stock's")
 
 
+def _resident_megabytes() -> float:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+def memory(model: Any, checkpoint: Path, precision: str | None, length: int) -> None:
+    """How much three requests add to the process, with the trace. No precision means stock."""
+    before = _resident_megabytes()
+    if precision:
+        mkl.enable(config=mkl.Config(precision=precision))
+    generate = _generator(model, _text(checkpoint)[:length])
+    for _ in range(3):
+        generate(-1)
+    print(f"| {precision or 'stock'} | {_resident_megabytes() - before:.0f} MB |")
+
+
 def _rounded_plainly(matrix: np.ndarray, bits: int) -> np.ndarray:
     """As Q8_0 and Q4_0 round: each block gets the scale that just fits its largest weight."""
     blocks = matrix.reshape(-1, _BLOCK, matrix.shape[1])
@@ -126,7 +146,11 @@ def perplexity(model: Any, checkpoint: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["speed", "perplexity"])
+    parser.add_argument(
+        "--part",
+        choices=["speed", "perplexity", "memory"],
+        help="memory needs a process for each precision, and measures stock without one",
+    )
     parser.add_argument("--precision", action="append", choices=llama_cpp.FORMATS)
     parser.add_argument("--prompt", action="append", type=int)
     parser.add_argument("--rounds", type=int, default=5)
@@ -144,6 +168,10 @@ def main() -> None:
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
     for weight in model.weights if options.full_mantissas else ():
         weight.assign(weight * 1.0001)
+    if options.part == "memory":
+        return memory(
+            model, checkpoint, (options.precision or [None])[0], (options.prompt or [1024])[0]
+        )
     if options.part != "speed":
         perplexity(model, checkpoint)
     if options.part != "perplexity":

@@ -8,7 +8,7 @@ from tensorflow.compiler.tf2xla.python.xla import dynamic_update_slice
 
 WORDS = 37
 CHOICES = {
-    "cache": ["stacked", "apart", "appended"],
+    "cache": ["stacked", "apart", "appended", "grown", "grown by head"],
     "norm": ["rms", "layer", "one plus", None],
     "rotation": ["halves", "alternating", None],
     "mask": ["where", "both", "added"],
@@ -21,6 +21,7 @@ CHOICES = {
     "size": [2, 8, 22],
     "cap": [0, 0, 3.0],
     "length": [5, 9, 70],
+    "beams": [1, 1, 3],
 }
 
 
@@ -41,6 +42,7 @@ class Decoder:
     size: int = 8
     cap: float = 0
     length: int = 9
+    beams: int = 1  # each row goes on with the cache of one in its group, which its token picks
     seed: int = 0
 
     def __post_init__(self):
@@ -105,7 +107,15 @@ class Decoder:
             [caches[:, 0], caches[:, 1]] if self.cache == "stacked" else caches,
             self.visible(positions),
         )
-        if self.cache == "appended" and rows == 1:
+        if self.cache.startswith("grown"):
+            axis = 2 if self.cache == "grown by head" else 1
+            order = [0, axis, 3 - axis, 3]
+            caches = [
+                tf.concat([c, tf.transpose(n, order)], axis) for c, n in zip(olds, new, strict=True)
+            ]
+            seen = [tf.transpose(each, order) for each in caches]
+            visible = positions[:, None] >= tf.range(tf.shape(seen[0])[1])
+        elif self.cache == "appended" and rows == 1:
             seen = [tf.concat(pair, 1) for pair in zip(olds, new, strict=True)]
             visible = tf.concat([self.visible(positions - 1), [[True]]], 1)
             caches = [dynamic_update_slice(c[:, :-1], c[:, -1:], [0, start, 0, 0]) for c in seen]
@@ -135,16 +145,34 @@ class Decoder:
         batch = ids.shape[0] if ids.shape[0] is not None else tf.shape(ids)[0]
         empty = tf.zeros([batch, self.length, self.heads, self.size])
         caches = tf.stack([empty, empty], 1) if self.cache == "stacked" else [empty, empty]
+        shapes = tf.nest.map_structure(lambda x: x.shape, caches)
+        if self.cache.startswith("grown"):
+            axis = 2 if self.cache == "grown by head" else 1
+            caches = [tf.transpose(x[:, :0], [0, axis, 3 - axis, 3]) for x in caches]
+            shapes = [
+                tf.TensorShape([None if i == axis else n for i, n in enumerate(x.shape)])
+                for x in caches
+            ]
         _, caches = self.layer(ids, caches, 0)
+        if self.cache.startswith("grown"):
+            caches = [
+                tf.gather(x, tf.range(tf.minimum(known - 1, self.length)), axis=axis)
+                for x in caches
+            ]
 
         def step(i, ids, caches, total):
             logits, caches = self.layer(tf.gather(ids, [i - 1], axis=1), caches, i - 1)
             logits = self.watch(i, logits)
             token = tf.argmax(tf.nn.softmax(logits), -1, tf.int32)
+            if self.beams > 1:
+                sources = tf.range(batch) // self.beams * self.beams + token[:, 0] % self.beams
+                sources = tf.minimum(sources, batch - 1)
+                caches = tf.nest.map_structure(lambda x: tf.gather(x, sources), caches)
             return i + 1, dynamic_update_slice(ids, token, [0, i]), caches, total + logits[:, 0]
 
         first = (known, ids, caches, tf.zeros([batch, WORDS]))
-        return tf.while_loop(lambda i, *_: i < self.length, step, first)[1:]
+        invariants = (known.shape, ids.shape, shapes, first[3].shape)
+        return tf.while_loop(lambda i, *_: i < self.length, step, first, invariants)[1:]
 
     def __call__(self, ids, known):
         ids, _, total = self.run(ids, known)

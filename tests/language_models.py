@@ -102,7 +102,8 @@ def test_tokens_are_stocks_and_caches_are_written_in_place(name, way, sampler, g
     assert ops["_MklAttention"] >= LAYERS and not ops["Einsum"] + ops["BatchMatMulV2"]
     assert (sampler == "beam" or not ops["Tile"]) and not ops["_MklToTf"]
     assert ran["attention in place"] >= LAYERS * (LENGTH - 9)
-    assert ran["cache copy"] <= 4 * LAYERS  # the prompt's pass, and the first token
+    # A cache is copied for the prompt's pass, for the first token, and for the first beams.
+    assert ran["cache copy"] <= (6 if sampler == "beam" else 4) * LAYERS
     assert ran["block product"] <= (LENGTH - 5) * (5 * LAYERS + 1)
 
 
@@ -123,22 +124,26 @@ def test_a_llama_layer_is_five_kernels_and_follows_its_variables():
         np.testing.assert_array_equal(fast(each), stock(each))
 
 
-@pytest.mark.parametrize(("name", "options"), [("qwen", ["--freeze"]), ("gpt2", [])])
-def test_a_stored_model(name, options, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "sampler", "options"), [("qwen", "top_k", ["--freeze"]), ("gpt2", "beam", [])]
+)
+def test_a_stored_model(name, sampler, options, tmp_path):
     model, inputs = tiny(name), prompts(9, 6)
     module = tf.Module()
-    module.weights = [weight.value for weight in model.weights]
+    generate = generator(model, sampler)
+    module.weights = [each.value for each in (*model.weights, *model.sampler.variables)]
     specs = {key: tf.TensorSpec([None, LENGTH], x.dtype, key) for key, x in inputs.items()}
-    module.generate = tf.function(generator(model), input_signature=[specs])
+    module.generate = tf.function(generate, input_signature=[specs])
     tf.saved_model.save(module, tmp_path / "stock", module.generate.get_concrete_function())
     cli("rewrite", tmp_path / "stock", "-o", tmp_path / "fast", *options)
     stored = tf.saved_model.load(tmp_path / "fast")
     before = plans.runs()
-    (actual,) = stored.signatures["serving_default"](**inputs).values()
-    np.testing.assert_array_equal(actual, module.generate(inputs))
+    for _ in range(2):  # a sampler's seed moves on
+        (actual,) = stored.signatures["serving_default"](**inputs).values()
+        np.testing.assert_array_equal(actual, module.generate(inputs))
     ops = {node.op for node in programs.with_steps([*read_model(str(tmp_path / "fast")).nodes()])}
     assert {"_MklLoop", "_MklBlockDense", "_MklAttention"} <= ops
-    assert (plans.runs() - before)["cache copy"] <= 4 * LAYERS
+    assert (plans.runs() - before)["cache copy"] <= 2 * 6 * LAYERS
 
 
 @pytest.mark.parametrize("mode", ["int4", "int8"])

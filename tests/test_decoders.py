@@ -47,6 +47,103 @@ def test_a_cache_is_not_copied_for_each_token(cache):
     assert sum(each.rule == "decoder-layer" for each in result.report.rewrites) >= 3
 
 
+@pytest.mark.parametrize("way", ["decorator", "enable"])
+@pytest.mark.parametrize("cache", ["grown", "grown by head"])
+def test_a_cache_that_grows_is_copied_only_when_it_is_full(cache, way, grappler):
+    model = Decoder(cache=cache, length=100)
+    stock, fast = both(model.run)
+    expected, before = stock(*model.inputs()), plans.runs()
+    reports = grappler() if way == "enable" else []
+    assert_same(expected, (both(model.run)[0] if way == "enable" else fast)(*model.inputs()))
+    ran, report = plans.runs() - before, (reports or [fast.explain(*model.inputs()).report])[-1]
+    assert ran["attention in place"] == 97 and ran["cache copy"] <= 2 * 10
+    assert report.ops_after["_MklAppendRows"] == 2
+
+
+@pytest.mark.parametrize("cache", ["stacked", "apart"])
+def test_beams_are_reordered_in_place_once_they_share_a_past(cache):
+    model, before = Decoder(cache=cache, length=90, beams=3), plans.runs()
+    result = compared(model.run, model.inputs(6))
+    assert result.ops["_MklReorderRows"] == 2 and (plans.runs() - before)["cache copy"] < 30
+
+
+def reordered_and_written(cache, sources, starts, w):
+    def step(i, cache):
+        part = tf.gather(cache, sources[i])[:, 1:3, :2] @ w + tf.cast(
+            tf.range(4)[:, None, None, None], tf.float32
+        )
+        return i + 1, tf.gather(dynamic_update_slice(cache, part[..., :5], starts[i]), sources[i])
+
+    return tf.while_loop(lambda i, c: i < tf.shape(sources)[0], step, (0, cache))[1], cache * 2
+
+
+def test_reordering_keeps_every_write_and_refuses_what_stock_refuses():
+    w, cache, random = weights(16, 16) / 4, data(4, 9, 3, 16), np.random.default_rng(0)
+    stock, fast = both(lambda *x: reordered_and_written(*x, w))
+    for group in (1, 2, 4) * 5:
+        sources = np.int32(np.arange(4) // group * group + random.integers(0, group, (12, 4)))
+        sources[8] = random.permutation(4)
+        inputs = [*map(tf.constant, (cache, sources, random.integers(-1, 12, (12, 4), np.int32)))]
+        assert_same(stock(*inputs), fast(*inputs))
+    assert fast.explain(*inputs).report.ops_after["_MklReorderRows"]
+    for source in (-1, 4):
+        inputs[1] = tf.tensor_scatter_nd_update(inputs[1], [[5, 2]], [source])
+        for function in (stock, fast):
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                function(*inputs)
+
+
+def test_appending_takes_any_number_of_rows_and_refuses_other_shapes():
+    w = weights(8, 8)
+
+    def decode(history, x):
+        step = lambda i, h, x: (i + 1, tf.concat([h, x[:, : i % 3]], 1), tf.tanh(x @ w))  # noqa: E731
+        shapes = (tf.TensorShape([]), history.shape, x.shape)
+        return tf.while_loop(lambda i, *_: i < 20, step, (0, history, x), shapes)[1], history * 2
+
+    stock, fast = both(decode, input_signature=[tf.TensorSpec([None, None, 8])] * 2)
+    for batch, known, rows in [(2, 3, 2), (2, 0, 1), (0, 3, 2), (1, 3, 0)]:
+        inputs = data(batch, known, 8), data(batch, rows, 8)
+        assert_same(stock(*inputs), fast(*inputs))
+    assert fast.explain(*inputs).report.ops_after["_MklAppendRows"]
+    for function in (stock, fast):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            function(data(2, 3, 8), data(3, 2, 8))
+
+
+def test_a_prefix_and_a_table_keep_their_stock_concat_and_gather():
+    w, table = weights(8, 8), tf.Variable(data(5, 2, 8))
+
+    def decode(x):
+        step = lambda i, h, y: (i + 1, tf.concat([y @ w, h], 0), tf.gather(table + 1, [i]))  # noqa: E731
+        shapes = (tf.TensorShape([]), tf.TensorShape([None, 2, 8]), x.shape)
+        return tf.while_loop(lambda i, *_: i < 3, step, (0, x, x), shapes)[1]
+
+    result = compared(decode, [data(1, 2, 8)])
+    assert result.report.simplifications["decoding-loop"]
+    assert not result.ops["_MklAppendRows"] + result.ops["_MklReorderRows"]
+
+
+def test_what_no_iteration_changes_runs_once_and_follows_each_call():
+    w, scale = tf.Variable(weights(16, 16)), tf.Variable(data(16))
+
+    def decode(x, context, count):
+        def step(i, x, last):
+            fixed = (context * (1 + scale)) @ w
+            return i + 1, tf.tanh(x @ w + fixed), fixed
+
+        return tf.while_loop(lambda i, *_: i < count, step, (0, x, x))[1:]
+
+    stock, fast = both(decode)
+    for count in (5, 0, 1, 5):
+        scale.assign_add(tf.ones(16))
+        inputs = [*map(tf.constant, (data(2, 16), data(2, 16) + count, count))]
+        expected, before = stock(*inputs), plans.runs()
+        assert_same(expected, fast(*inputs))
+        ran = plans.runs() - before
+        assert ran["dense"] + ran["block product"] == count + bool(count)
+
+
 def test_a_cache_that_the_caller_holds_is_not_written():
     w, cache = tf.Variable(weights(16, 16)), tf.constant(data(6, 16))
     kept = cache.numpy()

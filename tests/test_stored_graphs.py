@@ -73,6 +73,18 @@ def test_a_stored_decoder_gives_its_stored_answers(precision):
     assert np.linalg.norm(total - answers[f"{precision} total"]) < tolerance * np.linalg.norm(total)
 
 
+@pytest.mark.variables
+def test_stored_loops_and_a_loss_give_what_their_original_does():
+    original, stored = (
+        v1.GraphDef.FromString((STORED / f"loops_{form}.pb").read_bytes())
+        for form in ("original", "rewritten")
+    )
+    kernels = {"_MklRotary", "_MklStockOps", "_MklAppendRows", "_MklReorderRows", "_MklSoftmaxLoss"}
+    assert kernels <= {node.op for node in all_nodes(stored)}
+    outputs, feeds = [f"y{i}:0" for i in range(4)], [{"x:0": data(3, 2, 9, 8)}]
+    assert_same(*(run_here(each, outputs, feeds, setup=["init"]) for each in (original, stored)))
+
+
 @pytest.mark.parametrize("length", [9, 1])
 def test_a_stored_model_with_fusions_gives_what_its_original_does(length):
     original, stored = stored_pair(

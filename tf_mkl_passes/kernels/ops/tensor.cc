@@ -39,6 +39,14 @@ Tensor Tensor::Of(TF_DataType type, const Dims& dims) {
   return tensor;
 }
 
+Tensor Tensor::Snug(TF_DataType type, const Dims& dims) {
+  const Tensor tensor = Outline(dims);
+  Body& body = *tensor.body_;
+  body.type = type;
+  if (body.size > 0) body.buffer = TakeBuffer(tensor.bytes(), 1.25);
+  return tensor;
+}
+
 Tensor Tensor::Lasting(TF_DataType type, const Dims& dims) {
   return Tensor(
       TF_AllocateTensor(type, dims.data(), dims.size(), Count(dims) * TF_DataTypeSize(type)));
@@ -48,6 +56,17 @@ bool Tensor::is_exclusive() const {
   for (const std::shared_ptr<Body>* body = &body_; *body; body = &(*body)->base) {
     if (body->use_count() != 1 || (*body)->handle) return false;
   }
+  return true;
+}
+
+bool Tensor::Resize(const Dims& dims) const {
+  Body& body = *body_;
+  const int64_t count = Count(dims);
+  const bool is_own = is_exclusive() && !body.base && !body.lease.data();
+  if (!is_own || count == 0 || count * TF_DataTypeSize(type()) > body.buffer.capacity) return false;
+  body.dims = dims;
+  body.size = count;
+  body.kinship.reset();
   return true;
 }
 

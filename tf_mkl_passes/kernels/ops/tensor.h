@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 
+#include "compute/tasks.h"
 #include "runtime/arena.h"
 #include "runtime/buffers.h"
 #include "runtime/dims.h"
@@ -27,6 +29,13 @@ class Status {
   std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)> status_{TF_NewStatus(), TF_DeleteStatus};
 };
 
+// Which rows of a tensor began as copies of one row, as a decoder's beams do. Two rows of one
+// family are equal, but for the elements in `written`.
+struct Kinship {
+  Dims families;  // of each row
+  Range written;
+};
+
 // A shared reference to a tensor. While one exists, TensorFlow does not reuse the buffer.
 class Tensor {
  public:
@@ -38,6 +47,9 @@ class Tensor {
   static Tensor Floats(const Dims& dims) { return Of(TF_FLOAT, dims); }
   // The same, outside the pool, for a tensor that is kept.
   static Tensor Lasting(TF_DataType type, const Dims& dims);
+  // The same, for one of many tensors that are held for long, such as a decoder's caches. It is in
+  // no plan, and its buffer is little larger than it is.
+  static Tensor Snug(TF_DataType type, const Dims& dims);
   static Tensor Zeros(const Dims& dims);
   // A shape without any storage, for the steps that look at nothing else.
   static Tensor Outline(const Dims& dims);
@@ -66,6 +78,12 @@ class Tensor {
   float bound() const { return body_->bound; }
   void set_bound(float bound) const { body_->bound = bound; }
 
+  // Empty, unless the tensor's maker has reordered its rows.
+  std::optional<Kinship>& kinship() const { return body_->kinship; }
+
+  // Changes the shape in place, if the tensor is exclusive and its buffer has the room.
+  bool Resize(const Dims& dims) const;
+
   explicit operator bool() const { return body_ != nullptr; }
   // A tensor that the library made gets its handle only now, since most never leave their program.
   TF_Tensor* get() const;
@@ -86,6 +104,7 @@ class Tensor {
     Dims dims;
     int64_t size = 0;
     float bound = NAN;
+    std::optional<Kinship> kinship;
     Buffer buffer = {};
     Arena::Lease lease;
     TF_Tensor* handle = nullptr;  // once there is one, it owns the buffer

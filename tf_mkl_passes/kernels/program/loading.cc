@@ -5,7 +5,7 @@
 namespace mkl {
 
 Program::Program(const Attributes& attributes, const std::string& prefix, const Dims& input_types,
-                 const Dims& result_types) {
+                 const Dims& result_types, size_t carried) {
   auto add = [&](StoredNode& node, std::vector<int> inputs) {
     return Add(node, std::move(inputs));
   };
@@ -15,6 +15,7 @@ Program::Program(const Attributes& attributes, const std::string& prefix, const 
         "Its inputs or results do not fit its node");
   });
   constants_.resize(types_.size());
+  if (carried != SIZE_MAX) HoistInvariantSteps(carried);
   FindLastUses();
 }
 
@@ -46,14 +47,35 @@ Dims Program::TypesOf(const std::vector<int>& values) const {
   return types;
 }
 
+// A step's results depend only on its inputs, unless it reaches a variable.
+void Program::HoistInvariantSteps(size_t carried) {
+  std::vector<bool> varies(types_.size());
+  for (size_t i = 0; i < input_count_; ++i) varies[i] = i < carried || types_[i] == TF_RESOURCE;
+  auto is_invariant = [&](const Step& step) {
+    return std::none_of(step.inputs.begin(), step.inputs.end(), [&](int i) { return varies[i]; });
+  };
+  for (const Step& step : steps_) {
+    std::fill_n(varies.begin() + step.outputs.begin, step.outputs.size(), !is_invariant(step));
+  }
+  hoisted_ = std::stable_partition(steps_.begin(), steps_.end(), is_invariant) - steps_.begin();
+}
+
 void Program::FindLastUses() {
   std::vector<bool> is_needed(types_.size());
   for (int value : results_) is_needed[value] = true;
+  // What an invariant step gives must last through all iterations, if another kind of step reads
+  // it.
+  std::vector<bool> is_hoisted(types_.size());
+  for (int64_t i = 0; i < hoisted_; ++i) {
+    std::fill_n(is_hoisted.begin() + steps_[i].outputs.begin, steps_[i].outputs.size(), true);
+  }
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+    const bool repeats = steps_.rend() - step > hoisted_;
     std::vector<int> touched = step->inputs;
     for (int i = step->outputs.begin; i < step->outputs.end; ++i) touched.push_back(i);
     for (int value : touched) {
-      if (!is_needed[value] && !constants_[value]) step->last_uses.push_back(value);
+      const bool lasts = constants_[value] || (repeats && is_hoisted[value]);
+      if (!is_needed[value] && !lasts) step->last_uses.push_back(value);
       is_needed[value] = true;
     }
   }

@@ -73,8 +73,21 @@ class Program::StepCall final : public Call {
   Frame& frame_;
 };
 
-std::vector<Tensor> Program::Run(const Call& call) const {
+std::vector<Tensor> Program::Invariants(const Call& call) const {
   Frame frame = {call, constants_, std::vector<Tensor>(types_.size())};
+  for (size_t i = 0; i < input_count_; ++i) {
+    if (types_[i] != TF_RESOURCE) frame.values[i] = call.Input(i);
+  }
+  const Arena::Scope unplanned(nullptr);
+  RunSteps({0, hoisted_}, frame);
+  for (size_t i = 0; i < types_.size(); ++i) {
+    if (i < input_count_ || constants_[i]) frame.values[i] = constants_[i];
+  }
+  return frame.values;
+}
+
+std::vector<Tensor> Program::Run(const Call& call, const std::vector<Tensor>& invariants) const {
+  Frame frame = {call, invariants, std::vector<Tensor>(types_.size())};
   uint64_t shapes = 1;
   for (size_t i = 0; i < input_count_; ++i) {
     if (types_[i] != TF_RESOURCE) frame.values[i] = call.Take(i);
@@ -83,7 +96,7 @@ std::vector<Tensor> Program::Run(const Call& call) const {
   const std::shared_ptr<Arena> arena = plans_.Start(shapes);
   {
     const Arena::Scope scope(arena.get());
-    RunSteps(frame);
+    RunSteps({hoisted_, int64_t(steps_.size())}, frame);
   }
   std::vector<Tensor> results;
   results.reserve(results_.size());
@@ -92,11 +105,11 @@ std::vector<Tensor> Program::Run(const Call& call) const {
   return results;
 }
 
-void Program::RunSteps(Frame& frame) const {
-  for (size_t i = 0; i < steps_.size();) {
-    const bool is_pair = RunPair(i, frame);
+void Program::RunSteps(Range steps, Frame& frame) const {
+  for (int64_t i = steps.begin; i < steps.end;) {
+    const bool is_pair = i + 1 < steps.end && RunPair(i, frame);
     if (!is_pair) RunStep(frame.call.context(), steps_[i], frame);
-    for (const size_t end = i + 1 + is_pair; i < end; ++i) {
+    for (const int64_t end = i + 1 + is_pair; i < end; ++i) {
       for (int value : steps_[i].last_uses) frame.values[value] = {};
     }
   }
@@ -112,10 +125,11 @@ void Program::RunStep(const Context& context, const Step& step, Frame& frame) co
 
 // Runs this step and the next side by side, if they are independent and each is for one thread.
 bool Program::RunPair(size_t first, Frame& frame) const {
-  if (first + 1 == steps_.size()) return false;
   const Context& context = frame.call.context();
   const Step* const pair = &steps_[first];
-  auto is_ready = [&](int value) { return value < pair->outputs.begin || constants_[value]; };
+  auto is_ready = [&](int value) {
+    return value < pair->outputs.begin || value >= pair->outputs.end;
+  };
   auto is_serial = [&](const Step& step) {
     return step.kernel->IsSerial(StepCall(context, *this, step, frame));
   };

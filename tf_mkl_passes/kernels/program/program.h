@@ -14,12 +14,17 @@ namespace mkl {
 class Program {
  public:
   // Reads the steps whose attributes have this prefix. Throws BadInput if the program is damaged,
-  // or does not take and give these types.
+  // or does not take and give these types. In a loop, only the first `carried` inputs change.
   Program(const Attributes& attributes, const std::string& prefix, const Dims& input_types,
-          const Dims& result_types);
+          const Dims& result_types, size_t carried = SIZE_MAX);
 
   // The call's inputs are the program's. Only variables are reached through the call itself.
-  std::vector<Tensor> Run(const Call& call) const;
+  std::vector<Tensor> Run(const Call& call) const { return Run(call, constants_); }
+
+  // For a loop: runs the steps that read nothing that changes. The result has the program's
+  // constants and what those steps gave, and serves each iteration.
+  std::vector<Tensor> Invariants(const Call& call) const;
+  std::vector<Tensor> Run(const Call& call, const std::vector<Tensor>& invariants) const;
 
  private:
   // Values are numbered in the order in which the nodes give them.
@@ -36,8 +41,9 @@ class Program {
   // Returns how many values the node gives.
   int64_t Add(StoredNode& node, std::vector<int> inputs);
   Dims TypesOf(const std::vector<int>& values) const;
+  void HoistInvariantSteps(size_t carried);
   void FindLastUses();
-  void RunSteps(Frame& frame) const;
+  void RunSteps(Range steps, Frame& frame) const;
   void RunStep(const Context& context, const Step& step, Frame& frame) const;
   bool RunPair(size_t first, Frame& frame) const;
 
@@ -45,6 +51,7 @@ class Program {
   std::vector<Tensor> constants_;  // for each value, if it is one
   size_t input_count_ = 0;
   std::vector<Step> steps_;
+  int64_t hoisted_ = 0;  // this many of the first steps are invariant
   std::vector<int> results_;
   PlanCache plans_;
 };

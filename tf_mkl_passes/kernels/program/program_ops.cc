@@ -1,4 +1,5 @@
 // The ops that hold programs: a straight one, and a loop.
+#include <optional>
 #include <utility>
 
 #include "program/list_call.h"
@@ -47,7 +48,7 @@ class LoopOp : public Kernel {
   explicit LoopOp(const Attributes& a)
       : types_(a.Types("Tin")),
         condition_(a, "condition_", types_, {TF_BOOL}),
-        body_(a, "body_", types_, a.Types("Tout")) {
+        body_(a, "body_", types_, a.Types("Tout"), a.Types("Tout").size()) {
     const Dims carried = a.Types("Tout");
     MKL_REQUIRE(carried.size() <= types_.size() &&
                     std::equal(carried.begin(), carried.end(), types_.begin()),
@@ -60,8 +61,10 @@ class LoopOp : public Kernel {
       if (types_[i] != TF_RESOURCE) state[i] = call.Take(i);
     }
     const ListCall iteration(call.context(), state, no_outputs, &call);
+    std::optional<std::vector<Tensor>> invariants;
     while (Holds(condition_.Run(iteration)[0])) {
-      std::vector<Tensor> next = body_.Run(BodyCall(call, state, no_outputs));
+      if (!invariants) invariants = body_.Invariants(iteration);
+      std::vector<Tensor> next = body_.Run(BodyCall(call, state, no_outputs), *invariants);
       std::move(next.begin(), next.end(), state.begin());
     }
     for (int i = 0; i < call.output_count(); ++i) call.SetOutput(i, state[i]);

@@ -79,13 +79,13 @@ bool HasTooMuch(Clock::time_point now) {
 
 }  // namespace
 
-Buffer TakeBuffer(size_t bytes) {
+Buffer TakeBuffer(size_t bytes, double slack) {
   if (bytes < kSmallestPooledBuffer) return {Allocate(bytes), bytes};
   std::unique_lock<std::mutex> lock(pool.mutex);
   std::optional<size_t> outgrown;
   for (size_t i = pool.idle.size(); i-- > 0;) {
     const size_t capacity = pool.idle[i].capacity;
-    if (capacity >= bytes && capacity <= 4 * bytes) return Lend(Remove(i));
+    if (capacity >= bytes && capacity <= slack * bytes) return Lend(Remove(i));
     if (capacity < bytes && 2 * capacity >= bytes) outgrown = i;
   }
   // The new buffer can do the work of a slightly smaller one, as when the batch has grown.

@@ -17,8 +17,9 @@ struct Buffer {
 // A smaller buffer goes back to the system's allocator.
 constexpr size_t kSmallestPooledBuffer = 32 << 10;
 
-// Prefers the buffer returned last, which is the likeliest to be in the cache.
-Buffer TakeBuffer(size_t bytes);
+// Prefers the buffer returned last, which is the likeliest to be in the cache. It may be up to
+// `slack` times as large as was asked for.
+Buffer TakeBuffer(size_t bytes, double slack = 4);
 void ReturnBuffer(Buffer buffer) noexcept;
 
 // Held across a fork, since any thread may be releasing a tensor.

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from ..family import Example, Family, Stage, sweep
-from . import beams, causality, groups, parts, prompts, rules
+from . import beams, causality, groups, in_place, parts, prompts, rules
 
 
 def _decode(x: Any, w: Any) -> Any:
@@ -26,6 +26,17 @@ def _decode(x: Any, w: Any) -> Any:
     return tf.cast(tf.while_loop(lambda i, ids: i < 3, checked_step, first)[1], tf.float32)
 
 
+def _keep_rows(x: Any, w: Any) -> Any:
+    weights = w(x.shape[-1], x.shape[-1])
+
+    def step(i: Any, beams: Any, history: Any) -> Any:
+        beams = tf.gather(tf.tanh(beams @ weights), tf.fill(tf.shape(beams)[:1], i % 2))
+        return i + 1, beams, tf.concat([history, beams], 0)
+
+    invariants = tf.TensorShape([]), x.shape, tf.TensorShape([None, *x.shape[1:]])
+    return tf.while_loop(lambda i, *_: i < 3, step, (0, x, x), invariants)[2]
+
+
 FAMILY = Family(
     "Decoders",
     passes={
@@ -35,8 +46,12 @@ FAMILY = Family(
             sweep(rules.rotary, rules.interleaved_rotary, rules.most_likely),
             causality.find_overwritten_rows,
             prompts.skip_padding,
+            in_place.apply,
         ],
         Stage.GROUPS: [groups.join],
     },
-    examples=[Example("_MklBlockDense _MklRotary _MklMostLikely _MklStockOps", _decode)],
+    examples=[
+        Example("_MklBlockDense _MklRotary _MklMostLikely _MklStockOps", _decode),
+        Example("_MklAppendRows _MklReorderRows", _keep_rows),
+    ],
 )

@@ -20,6 +20,8 @@ BLOCK_DENSE = kernel(
 )
 ROTARY = kernel("_MklRotary", "A rotary embedding")
 MOST_LIKELY = kernel("_MklMostLikely", "The argmax of a softmax")
+APPEND_ROWS = kernel("_MklAppendRows", "A concat onto a decoder's cache, in place")
+REORDER_ROWS = kernel("_MklReorderRows", "A beam search's gather of its cache, in place")
 
 
 class Norm(NamedTuple):

@@ -1,6 +1,6 @@
-"""Gives each cache that a loop carries one form: a tensor of its own that dynamic updates write.
+"""Gives each cache that a loop carries a tensor of its own, which a program can write in place.
 
-A program can then write it in place, a row at a time.
+Dynamic updates write it, or else it grows on its first axis.
 """
 
 import functools
@@ -26,7 +26,7 @@ def separate(draft: Draft) -> None:
     for slot in pending:
         if parts := _unstack(draft, slot):
             pending += parts
-        else:
+        elif not _grow_on_first_axis(draft, slot):
             _carry_the_concat(draft, slot)
 
 
@@ -73,6 +73,30 @@ def _stacked_shape(b: Builder, shape: Node, parts: Sequence[Slot], axis: int) ->
 
 def _stacked(parts: Sequence[Slot], axis: int, b: Builder) -> Value:
     return b.op("Pack", [_last(part, b) for part in parts], N=len(parts), axis=axis)
+
+
+def _grow_on_first_axis(draft: Draft, slot: Slot) -> bool:
+    """New rows then go at the buffer's end. Attention reads its axes in any order."""
+    cache, longer = slot.argument, draft.next_of(slot)
+    concat, rank = longer.node, cache.rank or 0
+    if concat.op != "ConcatV2" or len(concat.inputs) != 3 or concat.inputs[0] is not cache:
+        return False
+    axis = axis_of(concat.inputs[2], rank)
+    if not axis or rank < 3 or concat.inputs[1].rank != rank:
+        return False
+    order = [axis, *(i for i in range(rank) if i != axis)]
+    back, b = np.argsort(order).tolist(), draft.builder()
+    turned = draft.add(draft.outside.transpose(slot.first, order))
+    turned.argument.shape = tuple((cache.shape or ())[i] for i in order)
+    sizes.assign(turned.argument, [sizes.of(cache)[i] for i in order])
+    parts = [turned.argument, b.transpose(concat.inputs[1], order), b.constant(0, np.int32)]
+    grown = b.like(concat, parts, turned.argument.shape, Tidx=tf.int32)
+    draft.set_next(turned, grown)
+    draft.engine.reroute(longer.uses, b.transpose(grown, back))
+    draft.engine.prune([concat])
+    draft.engine.reroute(cache.uses, b.transpose(turned.argument, back))
+    draft.retire(slot, lambda b: b.transpose(_last(turned, b), back))
+    return True
 
 
 def _is_range_of(value: Value, whole: Value, axis: int, wanted: range) -> bool:

@@ -11,10 +11,13 @@ import tensorflow as tf
 from ...graph.families import UPDATE_SLICE
 from ...graph.ir import Node
 from ...graph.walks import reach
+from ...ops.decoding.lowering import APPEND_ROWS, REORDER_ROWS
 from ...ops.family import Run
 from ...ops.memos.lowering import stock_ops
 from ...targets.table import LIBRARY_OPS
 from .steps import why_not_a_step
+
+_IN_PLACE = (UPDATE_SLICE, APPEND_ROWS, REORDER_ROWS)
 
 
 def _is_input(node: Node) -> bool:
@@ -46,7 +49,7 @@ def enclose(run: Run) -> None:
 
 def write_last(run: Run) -> None:
     """An update waits for the other readers of its tensor, which it can then write in place."""
-    for update in [node for node in run.graph.nodes.values() if node.op == UPDATE_SLICE]:
+    for update in [node for node in run.graph.nodes.values() if node.op in _IN_PLACE]:
         others = [n for n, _ in update.inputs[0].uses if n not in (update, run.graph.sink)]
         if others and run.graph.is_rebuilt:
             later = reach([update], Node.readers)
