@@ -100,11 +100,21 @@ def test_tokens_are_stocks_and_caches_are_written_in_place(name, way, sampler, g
     np.testing.assert_array_equal(actual, expected)
     ran, ops = plans.runs() - before, Counter(report.ops_after)
     assert ops["_MklAttention"] >= LAYERS and not ops["Einsum"] + ops["BatchMatMulV2"]
+    assert not ran["dense"]  # the prompt's pass takes the loop's packed weights
     assert (sampler == "beam" or not ops["Tile"]) and not ops["_MklToTf"]
     assert ran["attention in place"] >= LAYERS * (LENGTH - 9)
     # A cache is copied for the prompt's pass, for the first token, and for the first beams.
     assert ran["cache copy"] <= (6 if sampler == "beam" else 4) * LAYERS
     assert ran["block product"] <= (LENGTH - 5) * (5 * LAYERS + 1)
+
+
+def test_a_frozen_model_holds_each_matrix_once():
+    model = tiny("llama")
+    function = mkl.function(generator(model), freeze=True).get_concrete_function(prompts(9, 6))
+    nodes = all_nodes(function.graph.as_graph_def())
+    constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    sizes = [tf.make_ndarray(each).size for each in constants]
+    assert 0.9 < sum(size for size in sizes if size > 1000) / model.count_params() <= 1
 
 
 def test_a_llama_layer_is_five_kernels_and_follows_its_variables():

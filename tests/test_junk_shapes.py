@@ -68,6 +68,20 @@ def vector_math():
     return graph.as_graph_def(), {}
 
 
+def cache_ops():
+    """The passes make these only in loops."""
+    with tf.Graph().as_default() as graph:
+        cache, ids = tf.constant(data(3, 4, 2)), tf.constant([2, 0, 0])
+        for op, other, types in [
+            ("_MklAppendRows", cache, {}),
+            ("_MklReorderRows", ids, {"Tindices": tf.int32}),
+        ]:
+            graph.create_op(
+                op, [cache, other], attrs=ops.encode(op, T=tf.float32, **types), name=op[1:]
+            )
+    return graph.as_graph_def(), {}
+
+
 def decoder(x, _):
     return Decoder(live=False)(tf.argmax(x[:, 0], -1, tf.int32), tf.constant(3))
 
@@ -87,6 +101,7 @@ def graphs():
     in_programs = scheduled(graph_def, [n.name for n in unread_nodes(graph_def)]).graph_def
     yield mkl.rewrite(in_programs).graph_def, feeds  # this takes the loop out of any program
     yield vector_math()
+    yield cache_ops()
     yield rewritten(decoder, mkl.Config(precision="int4"))
     layers = [name for name in LAYERS if name != "checked"]
     for seed in range(3):

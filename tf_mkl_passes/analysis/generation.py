@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Mapping
 import numpy as np
 import tensorflow as tf
 
-from ..graph import ops, shapes
+from ..graph import folding, ops, shapes
 from ..graph.effects import FORWARDS_HANDLE
 from ..graph.families import INTEGER_PRODUCT, MATMULS, UPDATE_SLICE
 from ..graph.ir import Graph, Node, Value
@@ -32,7 +32,7 @@ def _layers(graph: Graph, handles: Mapping[Value, Value]) -> dict[Node, Sources]
         operands = [sources.get(value.node) for value in node.inputs]
         if node.op == "Const":
             is_large = (shapes.size(node.output) or 0) >= _SMALLEST_WEIGHTS
-            sources[node] = frozenset([id(node.array)] if is_large else ())
+            sources[node] = frozenset([folding.fingerprint(node.array)] if is_large else ())
         elif node.op == "ReadVariableOp":
             handle = node.inputs[0].before(*FORWARDS_HANDLE)
             sources[node] = frozenset([handles.get(handle, handle).before(*FORWARDS_HANDLE)])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -220,3 +220,10 @@ def mark_weights(graph: Graph) -> None:
             node.op in ("Const", "ReadVariableOp", "VariableV2", "Variable")
             or (derived and all(value.node.is_weight for value in node.inputs))
         )
+
+
+def fingerprint(array: np.ndarray) -> Hashable:
+    """Equal for two arrays of the same numbers in any shape and order, and rarely for others."""
+    if array.dtype.kind in "OSUc":
+        return id(array)
+    return array.dtype, array.size, int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from ...base.report import Program
-from ...graph import shapes
+from ...graph import folding, shapes
 from ...graph.ir import Graph, Node, Value
 from ...ops.family import Run
 from ...rewriting import loop_forms
@@ -60,12 +60,17 @@ def _enclose(run: Run, loop: Loop) -> None:
     used = [variable for variable in kept if not inside.read.isdisjoint(variable.seen)]
 
     nodes = run.graph.nodes.values()
-    outer = {id(n.array): n.output for n in nodes if _is_large_constant(n) and not n.controls}
+    outer = {
+        (n.output.shape, folding.fingerprint(n.array)): n
+        for n in nodes
+        if _is_large_constant(n) and not n.controls and n.device == loop.anchor.device
+    }
 
     def constant(b: Builder, node: Node) -> Value:
         """The prompt's pass may have the same weights."""
-        same = outer.get(id(node.array))
-        return same if same and same.node.device == loop.anchor.device else b.constant(node.array)
+        like = outer.get((node.output.shape, folding.fingerprint(node.array)))
+        is_same = like and like.array.tobytes() == node.array.tobytes()
+        return like.output if like and is_same else b.constant(node.array)
 
     def build(b: Builder) -> Replacement:
         inputs = [(variable.first, variable.seen) for variable in [*carried, *used]]
