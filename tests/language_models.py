@@ -113,7 +113,9 @@ def test_a_frozen_model_holds_each_matrix_once():
     function = mkl.function(generator(model), freeze=True).get_concrete_function(prompts(9, 6))
     nodes = all_nodes(function.graph.as_graph_def())
     constants = (node.attr["value"].tensor for node in nodes if node.op == "Const")
-    sizes = [tf.make_ndarray(each).size for each in constants]
+    sizes = [
+        np.size(each) for each in (*map(tf.make_ndarray, constants), *function.captured_inputs)
+    ]
     assert 0.9 < sum(size for size in sizes if size > 1000) / model.count_params() <= 1
 
 
@@ -156,16 +158,17 @@ def test_a_stored_model(name, sampler, options, tmp_path):
     assert (plans.runs() - before)["cache copy"] <= 2 * 6 * LAYERS
 
 
-@pytest.mark.parametrize("mode", ["int4", "int8"])
-def test_weights_that_keras_has_quantized_stay_narrow(mode, grappler):
-    model, inputs = tiny("llama"), prompts(9, 6)
+@pytest.mark.parametrize(("name", "mode"), [("llama", "int4"), ("gemma", "int8")])
+def test_weights_that_keras_has_quantized_stay_narrow(name, mode, grappler):
+    model, inputs = tiny(name), prompts(9, 6)
     model.quantize(mode)
     expected, reports, before = stock_tokens(model, inputs), grappler(), plans.runs()
     np.testing.assert_array_equal(tf.function(generator(model))(inputs), expected)
     ran = plans.runs() - before
     assert ran["block product" if mode == "int4" else "int8 product"] >= 4 * LAYERS * (LENGTH - 9)
     assert reports[-1].simplifications["skip-padding"]
-    assert not ran["dense"] and not reports[-1].ops_after.get("BitwiseAnd")
+    assert not ran["dense"] and ran["attention in place"] >= LAYERS * (LENGTH - 9)
+    assert not {"BitwiseAnd", "BatchMatMulV3", "Round"} & {*reports[-1].ops_after}
 
 
 def test_bfloat16_weights_are_read_as_they_are():

@@ -69,6 +69,46 @@ def test_keras_int8_layers(freeze):
     assert np.isnan(function(x)).sum() == 32
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(
+    ("equation", "shape", "result"),
+    [("btd,ndh->btnh", (5, 16), (5, 2, 8)), ("btnh,nhd->btd", (5, 2, 8), (5, 16))],
+)
+def test_keras_int8_layers_of_attention(equation, shape, result, freeze):
+    """The first transposes its weights, and the second its scales."""
+    model = keras.Sequential([keras.Input(shape), L.EinsumDense(equation, result)])
+    model.quantize("int8")
+    function, x = mkl.function(lambda x: model(x), freeze=freeze), tf.constant(data(3, *shape))
+    np.testing.assert_array_equal(function(x), model(x))
+    assert not {"BatchMatMulV3", "Round"} & {*function.explain(x).report.ops_after}
+    if not freeze:
+        model.set_weights([np.flip(each) for each in model.get_weights()])
+        np.testing.assert_array_equal(function(x), model(x))
+
+
+def test_a_tied_int8_head_reads_its_table_where_it_lies():
+    layer, x = L.ReversibleEmbedding(50, 16), tf.constant(data(3, 5, 16))
+    layer.build()
+    layer.quantize("int8")
+    function = mkl.function(lambda x: layer(x, reverse=True))
+    np.testing.assert_array_equal(function(x), layer(x, reverse=True))
+    assert not {"BatchMatMulV3", "Round", "_MklMemo"} & {*function.explain(x).report.ops_after}
+
+
+@pytest.mark.parametrize("shows_scale", [False, True])
+def test_a_scale_that_is_divided_out_magnifies_nothing(shows_scale):
+    first, w, scales = weights(8, 8), integers(8, 4), 1 + np.abs(data(4))
+
+    def fn(x):
+        x = 1 + tf.tanh(x @ first)
+        factor = 127 / (tf.reduce_max(tf.abs(x), -1, keepdims=True) + 1e-7)
+        whole = tf.cast(tf.clip_by_value(tf.round(x * factor), -127, 127), tf.int8)
+        return [as_floats(whole, w) / (factor * scales), *[factor] * shows_scale]
+
+    result = check(fn, data(3, 8))
+    assert result.refused("MatMul") == ({"cancellation"} if shows_scale else set())
+
+
 def test_another_scale_than_keras_has_leaves_just_the_product():
     w, scales = integers(8, 4), 1 + np.abs(data(4))
 

@@ -87,7 +87,8 @@ class Cancellations:
         spans = [self._span(value) for value in operands]
         known = [span or Span(-math.inf, math.inf) for span in spans]
         curves = frozenset().union(*(span.curves for span in known))
-        cancels = any(span.cancels for span in known)
+        # A divisor that cancels is judged at its division, and makes the quotient large, not small.
+        cancels = any(span.cancels for span in known[: 1 if node.op == "RealDiv" else None])
         if node.op in (*ADDS, "Sub", "BiasAdd"):
             if None in spans:
                 return None

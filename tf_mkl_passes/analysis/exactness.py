@@ -13,6 +13,7 @@ import numpy as np
 from ..graph import families, folding
 from ..graph.families import BATCH_NORMS, LOOPS, PRODUCTS
 from ..graph.ir import Exactness, Graph, Node, Value
+from ..graph.walks import reach
 from ..rewriting.refusals import Decline
 from .cancellation import Cancellations
 
@@ -112,6 +113,14 @@ def _is_gradient_norm(node: Node) -> bool:
     is_square = terms.op == "Square" or (terms.op == "Mul" and len({*terms.inputs}) == 1)
     is_whole = node.output.shape is not None and {*node.output.shape} <= {1}
     return node.op == "L2Loss" or (is_square and is_whole)
+
+
+def _is_quantizer_scale(node: Node) -> bool:
+    """Whether the quotient only scales numbers for rounding, and later divides that scale out."""
+    passed = (*_VIEWS, "Transpose", "Mul")
+    uses = reach(node.output.uses, lambda use: use[0].output.uses if use[0].op in passed else ())
+    ends = {(each.op, index) for each, index in uses if each.op not in (*passed, *_READS_NO_VALUES)}
+    return ends == {("Round", 0), ("RealDiv", 1)}
 
 
 def _chooses_a_gradient(node: Node) -> bool:
@@ -215,6 +224,8 @@ class _Survey:
         """Everything before such a curve stays stock. In a training step only the curve does, since
         two runs drift apart by their rounding in any case."""
         curves = self._cancellations.magnified(node, operand)
+        if curves and _is_quantizer_scale(node):
+            return
         readers = (reader for curve in curves for reader in curve.readers())
         if curves and not any(reader.op in families.ACTIVATION_GRADIENTS for reader in readers):
             node.exactness |= BITS  # so that a second rewrite still finds it

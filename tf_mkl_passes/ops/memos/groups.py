@@ -5,6 +5,7 @@ for blocks, since attention must still see that a mask is causal.
 """
 
 import functools
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -126,6 +127,14 @@ def keep(run: Run) -> None:
             if _has_stable_inputs(nodes):
                 build = functools.partial(lowering.memo, nodes=nodes, is_weight=is_weight)
                 run.engine.replace("memo", nodes, build, takes_name=False)
+
+
+def keep_behind(run: Run, weights: Sequence[Value]) -> None:
+    """Keeps just what these values are made from, for a rule that runs before the rest is kept."""
+    behind = reach((value.node for value in weights if value.node.is_weight), Node.data_producers)
+    for node in _chosen(run.graph)[1].intersection(behind) if behind else ():
+        node.is_memoized = run.gates.allows(node)
+    keep(run)
 
 
 def _has_stable_inputs(nodes: list[Node]) -> bool:

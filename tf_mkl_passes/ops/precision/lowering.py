@@ -201,9 +201,11 @@ def quantize(b: Builder, x: Value, quantization: Quantization) -> Value:
     return b.op(ACTIVATION, [x], **quantization.attrs("output"))
 
 
-def keras_layer(b: Builder, x: Value, weights: Value, divisors: Value, epsilon: float) -> Value:
+def keras_layer(
+    b: Builder, x: Value, weights: Value, divisors: Value, transposed: bool, epsilon: float
+) -> Value:
     """Computes all that a quantized layer of Keras does before its bias, to the last bit."""
-    layer = _integer_layer(x, weights, [divisors], fused_ops=["Scale"])
+    layer = _integer_layer(x, weights, [divisors], fused_ops=["Scale"], transpose_b=transposed)
     return dense_kernel(b, [layer], input_type="int8", ranged=True, keras_epsilon=epsilon).output
 
 

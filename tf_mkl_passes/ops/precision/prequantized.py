@@ -18,6 +18,7 @@ from ...targets import blocked
 from ...targets.gates import reason_to_stay_stock
 from ...targets.target import Target
 from ..family import Run
+from ..memos import groups as memos
 from . import lowering
 
 
@@ -26,6 +27,17 @@ def _product(x: Pattern) -> Pattern:
     product = op(INTEGER_PRODUCT, x, tensor("w"), adj_x=False, **types).named("node")
     reshaped = optional(product, lambda y: op("Reshape", y, ANY).named("reshape"))
     return op("Cast", reshaped, DstT=tf.float32, Truncate=False)
+
+
+_TRANSPOSED = op("Transpose", weight("w"), constant("order")).kept()
+
+
+@rule("transposed-weights", op(INTEGER_PRODUCT, X, _TRANSPOSED, Tb=tf.int8).named("node"))
+def tied_table(node: Node, x: Value, w: Value, order: np.ndarray) -> Result:
+    """The kernel reads a matrix either way round, so a tied table needs no transposed copy."""
+    if order.tolist() != [1, 0] or reason_to_stay_stock(node):
+        return None
+    return lambda b: b.like(node, [x, w], node.output.shape, adj_y=not node.attr("adj_y"))
 
 
 def _check_layer(target: Target, node: Node, w: Value) -> None:
@@ -78,7 +90,11 @@ _ROWS = optional(_BYTES, lambda q: _shared("Reshape", q, ANY).named("rows"))
 def _past_views(value: Value) -> Value:
     def keeps_order(node: Node) -> bool:
         order = node.inputs[1].constant if node.op == "Transpose" else ()
-        return order is not None and [*order] == sorted(order)
+        shape = node.inputs[0].shape
+        if order is None or shape is None:
+            return False
+        moved = [axis % len(shape) for axis in order if shape[axis] != 1]
+        return moved == sorted(moved)
 
     while (view := value.producer("ExpandDims", "Squeeze", "Transpose")) and keeps_order(view):
         value = view.inputs[0]
@@ -97,10 +113,10 @@ def keras_layer(
     rows, reshape, y = found.bound.get("rows"), found.bound.get("reshape"), found.value
     if not (y and y.shape and x.shape and by_column.is_static) or target.config.exact_non_finite:
         return None
-    lead, (depth, columns) = len(x.shape) - axes.size, w.shape or ()
+    lead, transposed = len(x.shape) - axes.size, node.attr("adj_y")
+    depth, columns = (w.shape or ())[:: -1 if transposed else 1]
     fits = (
         x.dtype == tf.float32
-        and not node.attr("adj_y")
         and epsilon.shape == ()
         and 1e-30 < epsilon < 1
         and sorted(axes.ravel() % len(x.shape)) == [*range(lead, len(x.shape))]
@@ -113,7 +129,7 @@ def keras_layer(
 
     def build(b: Builder) -> Value:
         inputs = _reshaped(b, x, rows), w, b.reshape(by_column, [columns or 0])
-        result = lowering.keras_layer(b, *inputs, float(epsilon))
+        result = lowering.keras_layer(b, *inputs, transposed, float(epsilon))
         result.shape = node.output.shape
         return _reshaped(b, result, reshape)
 
@@ -149,6 +165,9 @@ def fake_quant(node: Node, x: Value) -> Result:
 
 
 def take_quantized_ops(run: Run) -> None:
+    run.engine.sweep([tied_table])
+    products = (node for node in run.graph.nodes.values() if node.op == INTEGER_PRODUCT)
+    memos.keep_behind(run, [node.inputs[1] for node in products if node.attr("Tb") == tf.int8])
     run.engine.sweep([keras_layer, integer_product], target=run.target)
     config = run.target.config
     if config.precision == "int8":
