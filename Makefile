@@ -59,7 +59,7 @@ lint: setup
 
 bench: setup $(KERAS_HUB)
 	$(BIN)/pip install -q openvino onnxruntime tf2onnx ai-edge-litert transformers==4.49.0 tf-keras nncf scikit-image
-	$(BIN)/pip install -q torch==2.13.0 jax scikit-learn ctranslate2 gguf
+	$(BIN)/pip install -q torch==2.13.0 jax scikit-learn ctranslate2 gguf sentencepiece
 	$(BIN)/pip uninstall -qy openvino-telemetry
 	$(BIN)/python benchmarks/run.py
 	$(BIN)/python benchmarks/whole_runs.py
