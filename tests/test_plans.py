@@ -222,6 +222,7 @@ def test_every_op_is_described_without_any_shape():
         "_MklDropoutMask": {"Tshape": tf.int32},
         "_MklCrossEntropy": {"Tlabels": tf.int32},
         "_MklSoftmaxLoss": {"Tlabels": tf.int32},
+        "_MklReorderRows": {"Tindices": tf.int32},
         "_MklProjections": {"layers": 2, "num_args": 2},
         "_MklVolumeConv": {
             "strides": [1] * 3,
