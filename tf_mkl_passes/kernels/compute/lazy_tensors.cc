@@ -207,7 +207,7 @@ Lazy LazyTensors::BroadcastTo(const Lazy& x, const Dims& dims) {
   return View(Reshaped(x, from), dims, may_stay_lazy,
               [&](std::vector<Modes>& axes, Expression&, bool) {
                 for (size_t i = 0; i < to.size(); ++i) {
-                  if (from[i] != to[i]) axes[i] = {{to[i], 0}};
+                  if (from[i] != to[i]) axes[i].assign(1, {to[i], 0});
                 }
                 return true;
               });

@@ -112,7 +112,7 @@ class TileLoop::Compiler {
       step.place = PlaceOf(*e->operands[0], inner_length);
       step.ids = PlaceOf(*e->operands[1], inner_length);
     } else if (e->IsInner(0)) {
-      step.operands = {StepOf(e->operands[0], e->length)};
+      step.operands.assign(1, StepOf(e->operands[0], e->length));
       if (e->kind == Expression::kProduct) step.place = PlaceOf(*e->operands[1], inner_length);
     } else {
       for (const Expression* operand : e->operands) {
