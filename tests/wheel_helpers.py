@@ -57,6 +57,6 @@ class Venv:
         """The main job works, with no compiler or other program on the path."""
         environment["PATH"] = str(self.folder / "bin")
         said = self.run(self.python, "-m", "tf_mkl_passes", "doctor", **environment)
-        assert said.count("available, self-check passed") == 2, said
+        assert said.count("available, self-check passed") == 3, said
         example = self.run("/bin/sh", "-c", f"python {ROOT}/examples/enable.py 2>&1", **environment)
         assert "_MklBlockedConv" in example
