@@ -13,7 +13,8 @@ from helpers import assert_same, conv, data, python, weights
 from lookup_forms import bags, specs_of
 
 import tf_mkl_passes as mkl
-from tf_mkl_passes.tf_private.modules import polymorphic_function, tracing_compilation
+from tf_mkl_passes.tf_private.modules import cancellation, polymorphic_function, tracing_compilation
+from tf_mkl_passes.tf_private.runtime import plain_runtime
 
 W = weights(4, 4)
 Pair = collections.namedtuple("Pair", "left right")
@@ -226,3 +227,13 @@ def test_a_direct_call_under_enable_says_where_the_failing_node_was_made(grapple
         function(x)
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?s)defined at.*checked_layer"):
         function(x * np.nan)
+
+
+def test_a_call_that_can_be_cancelled_is_not_direct(monkeypatch):
+    tf.constant(0)  # which starts the runtime
+    with cancellation.CancellationManagerContext(cancellation.CancellationManager()):
+        assert plain_runtime() is None
+    assert plain_runtime()
+    for active in (None, cancellation.CancellationManager()):  # as TensorFlow 2.20 holds it
+        monkeypatch.setattr(cancellation, "_active_context", active)
+        assert (plain_runtime() is None) == (active is not None)

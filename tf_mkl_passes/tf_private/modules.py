@@ -41,6 +41,7 @@ except ImportError as error:
 
 __all__ = [
     "atomic_function",
+    "cancellation",
     "concrete_function",
     "config_pb2",
     "context",
@@ -60,7 +61,6 @@ __all__ = [
 
 EAGER_EXTENSION = _pywrap_tfe.__file__
 default_graph = ops._default_graph_stack.get_default
-cancellation_of_thread = cancellation._active_context
 is_nothing_recording = _pywrap_tfe.TFE_Py_TapeSetIsEmpty
 EagerTensor = ops.EagerTensor
 SavedModel = saved_model_pb2.SavedModel

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..base.errors import Error
 from .modules import (
     EAGER_EXTENSION,
     atomic_function,
-    cancellation_of_thread,
+    cancellation,
     config_pb2,
     context,
     default_graph,
@@ -32,7 +33,10 @@ def plain_runtime() -> Any:
     # TensorFlow's own accessors take several times as long, when these are not set.
     if default_graph()._thread_local.__dict__.get("_distribution_strategy_stack"):
         return None
-    return None if cancellation_of_thread.__dict__.get("manager_stack") else runtime
+    # Older versions hold the manager itself here, or None, and newer ones a stack for each thread.
+    active = cancellation._active_context
+    can_cancel = active.__dict__.get("manager_stack") if type(active) is threading.local else active
+    return None if can_cancel else runtime
 
 
 def run_function(name: str, outputs: int, inputs: Sequence[Any], executor: str = "") -> list[Any]:
