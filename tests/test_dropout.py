@@ -44,10 +44,10 @@ def test_every_size_counter_and_rate():
     for rate in (0, 1, -2, 7, np.nan, np.inf, 1e-30, drawn, np.nextafter(drawn, np.float32(1))):
         assert_stocks_bits(function, arguments(rate=rate))
     assert function.explain().report.ops_after[MASK] == 1
-    for wrong in (arguments([-1]), arguments(counter=[1])):
-        for each in (mask, function):
-            with pytest.raises(tf.errors.InvalidArgumentError):
-                each(*map(tf.constant, wrong))
+    negative, short = arguments([-1]), arguments(counter=[1])  # stock 2.20 checks no counter
+    for each, wrong in [(mask, negative), (function, negative), (function, short)]:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            each(*map(tf.constant, wrong))
 
 
 @pytest.mark.parametrize("isa", ["AVX2", "SSE41"])

@@ -254,6 +254,7 @@ def test_each_kind_of_update_is_seen_at_the_next_call(through_keras):
         assert_same(table.numpy()[IDS], function(x))
 
 
+@pytest.mark.variables
 def test_a_large_table_is_never_copied_while_it_is_served_and_updated():
     script = """
         import resource, keras, tensorflow as tf, tf_mkl_passes as mkl

@@ -52,6 +52,7 @@ def test_a_causal_mask_of_one_row_that_a_bias_widens():
     assert not check(lambda q: attend(q, change), data(2, 2, 6, 8)).ops["Softmax"]
 
 
+@pytest.mark.variables
 def test_a_slice_of_flattened_embeddings():
     table = tf.Variable(data(20, 4))
 
@@ -62,6 +63,7 @@ def test_a_slice_of_flattened_embeddings():
         assert check(fn, np.int32([[1, 19, 4]] * rows), shapes=[(None, 3)]).ops["_MklLookup"]
 
 
+@pytest.mark.variables
 def test_one_id_that_is_broadcast_against_its_weights():
     table = tf.Variable(data(20, 4))
 

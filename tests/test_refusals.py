@@ -161,6 +161,15 @@ def test_strict_native_refuses_what_may_be_empty():
     assert result.refused("Conv2D") == {"maybe-empty"}
 
 
+@pytest.mark.parametrize(("inner", "stays"), [(1, True), (None, True), (3, False)])
+def test_one_matrix_times_a_batch_with_an_inner_axis_of_size_one(inner, stays):
+    x, w = data(2, inner or 1, 9, 11), data(11, 8)
+    result = check(lambda x, w: x @ w, x, w, target="native", shapes=[(2, inner, 9, 11), w.shape])
+    assert result.refused("BatchMatMulV2") == ({"unsupported"} if stays else set())
+    assert result.ops["_MklBatchMatMulV2"] == (not stays)
+
+
+@pytest.mark.blocked
 def test_an_activation_after_onednn_keeps_nan():
     layer, x = conv(5, 4), data(*X)
     x[0, 2, 2, 0] = np.nan

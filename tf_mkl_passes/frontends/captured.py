@@ -19,14 +19,17 @@ _VIEWED = (tf.float32, tf.float64)
 # Traces of one function compute the same constants. Each is one tensor while any trace captures
 # it, so it is held once, and saved once.
 _by_content: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+# Without the op library, which marks their buffers, these are the exports that are known.
+_exported: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def is_borrowed(tensor: Any) -> bool | None:
-    """Whether someone outside TensorFlow can change the values. None without the op library."""
+    """Whether someone outside TensorFlow can change the values. None if that is not known."""
     if not tensor.shape.num_elements() or not _is_local(tensor):
         return False
     if op_library().problem:
-        return None
+        views = map(_view, [*_exported.values()] if tensor.dtype in NUMBERS else ())
+        return any(np.may_share_memory(_view(tensor), view) for view in views) or None
     with runtime.eagerly(tensor.device):
         return ask_library(tensor)
 
@@ -51,7 +54,9 @@ def note_export(tensor: Any) -> None:
     exported = _view(tensor)
     for weights in [*_all_weights]:
         weights.note_export(exported)
-    if not op_library().problem:
+    if op_library().problem:
+        _exported[id(tensor)] = tensor
+    else:
         with runtime.eagerly(tensor.device):
             ask_library(tensor, exports=True)
 

@@ -125,9 +125,17 @@ def rename(spec: specs.Rename, config: Config) -> Build | Decline:
             return Decline("unknown-shape", f"the rank may be above the kernel's {highest}")
         if any((rank or 0) > highest for rank in ranks):
             return unsupported(f"TensorFlow's kernel takes ranks up to {highest}")
+    if node.op == "BatchMatMulV2" and _may_overrun(*node.inputs):
+        return unsupported("TensorFlow 2.20's kernel writes past its buffer for such a batch")
     if node.op in (*BATCH_NORMS, *BATCH_NORM_GRADIENTS) and len(node.attr("data_format")) != 4:
         return unsupported("TensorFlow's batch norm kernel takes only images")
     return as_it_is(spec, op)
+
+
+def _may_overrun(left: Value, right: Value) -> bool:
+    """Whether one matrix may multiply a whole batch that has an inner axis of size 1."""
+    is_one_matrix = {*(right.shape or ())[:-2]} <= {1, None}
+    return is_one_matrix and not {1, None}.isdisjoint((left.shape or ())[1:-2])
 
 
 def as_it_is(spec: specs.Rename, op: str) -> Build:
