@@ -64,6 +64,10 @@ def test_random_gradients_of_fusions(seeds):
     assert all(seen[name] for name in ("_MklDropoutMask", "_MklSoftmaxLoss", "refused"))
 
 
+def test_a_shape_that_comes_back_through_a_copied_step_makes_no_cycle():
+    assert compare_with_stock([1680], trains=True)["_MklFusion"]
+
+
 @seeds(COUNT)
 def test_random_fusions(seeds):
     seen = compare_with_stock(seeds, trains=False)

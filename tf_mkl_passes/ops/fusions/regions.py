@@ -126,7 +126,7 @@ class _Finder:
             if not self._is_worthwhile(inside := owned | copied):
                 return None
             shapes = {shape for node in owned - {root} for shape in self._shapes_of(node, root)}
-            size_steps, stuck = self._ways_back(inside, shapes)
+            size_steps, stuck = self._ways_back(owned, copied, shapes)
             if not stuck:
                 break
             left_out |= {shape.inputs[0].node for shape in stuck}
@@ -142,17 +142,20 @@ class _Finder:
             is_attention=_holds_attention(inside),
         )
 
-    def _ways_back(self, inside: set[Node], shapes: set[Node]) -> tuple[set[Node], set[Node]]:
+    def _ways_back(
+        self, owned: set[Node], copied: set[Node], shapes: set[Node]
+    ) -> tuple[set[Node], set[Node]]:
         """The arithmetic from these shapes to the region's sizes, and the shapes that reach the
-        region in some other way."""
-        later = reach(shapes, lambda node: (n for n in node.readers() if n not in inside))
+        region in some other way. A copied node also stays outside, so a way may lead through it."""
+        inside = owned | copied
+        later = reach(shapes, lambda node: (n for n in node.readers() if n not in owned))
 
         def sources(node: Node) -> list[Node]:
             return [] if node in shapes else [n for n in node.producers() if n in later]
 
         sizes = [value.node for node in inside for value in steps.size_inputs(node)]
         arithmetic = reach((node for node in sizes if node in later), sources).keys() - shapes
-        others = [value.node for node in inside for value in steps.tensor_inputs(node)]
+        others = [v.node for n in inside for v in steps.tensor_inputs(n) if v.node not in inside]
         others += [control for node in inside for control in node.controls]
         others += [n for n in arithmetic if n not in self.position or not steps.is_size_step(n)]
         return arithmetic, shapes & reach((n for n in others if n in later), sources).keys()
