@@ -158,7 +158,9 @@ def test_a_stored_model(name, sampler, options, tmp_path):
     assert (plans.runs() - before)["cache copy"] <= 2 * 6 * LAYERS
 
 
-@pytest.mark.parametrize(("name", "mode"), [("llama", "int4"), ("gemma", "int8")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [("llama", "int4"), ("llama", "int8"), ("gemma", "int8")]
+)
 def test_weights_that_keras_has_quantized_stay_narrow(name, mode, grappler):
     model, inputs = tiny(name), prompts(9, 6)
     model.quantize(mode)

@@ -107,6 +107,7 @@ def test_a_scale_that_is_divided_out_magnifies_nothing(shows_scale):
 
     result = check(fn, data(3, 8))
     assert result.refused("MatMul") == ({"cancellation"} if shows_scale else set())
+    assert result.ops["MatMul"] == shows_scale and not result.ops["BatchMatMulV3"]
 
 
 def test_another_scale_than_keras_has_leaves_just_the_product():

@@ -44,8 +44,11 @@ def test_every_size_counter_and_rate():
     for rate in (0, 1, -2, 7, np.nan, np.inf, 1e-30, drawn, np.nextafter(drawn, np.float32(1))):
         assert_stocks_bits(function, arguments(rate=rate))
     assert function.explain().report.ops_after[MASK] == 1
-    negative, short = arguments([-1]), arguments(counter=[1])  # stock 2.20 checks no counter
-    for each, wrong in [(mask, negative), (function, negative), (function, short)]:
+    negative, short = arguments([-1]), arguments(counter=[1])
+    refused = [(mask, negative), (function, negative), (function, short)]
+    if not tf.__version__.startswith("2.20."):  # that version accepts a short counter
+        refused.append((mask, short))
+    for each, wrong in refused:
         with pytest.raises(tf.errors.InvalidArgumentError):
             each(*map(tf.constant, wrong))
 
